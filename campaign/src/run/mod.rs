@@ -1,0 +1,124 @@
+//! One run, in a process of its own that is process 1 of the run's namespaces. It holds the core and
+//! the inspectors, so whatever a run leaks ends with it.
+//!
+//! The campaign executes itself with [`SUBCOMMAND`], and writes a [`Job`] as one line of JSON to a
+//! socket on the child's standard input. An [`Outcome`] comes back the same way. If the campaign
+//! closes its end, or dies, the run is cancelled.
+
+mod output;
+mod stage;
+mod supervisor;
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use history::Verdict;
+use orchestrator_core::policy::Choice;
+use orchestrator_core::{Fired, Report};
+use sandbox::Network;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Scenario;
+
+/// A program that calls [`search`](crate::search) must call [`serve`] when this is its one argument.
+pub const SUBCOMMAND: &str = "one-run";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Job {
+    /// With the rules and the timeout of this run.
+    pub scenario: Scenario,
+    pub seed: u64,
+    pub policy: Choice,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    /// `None` if the run was cancelled.
+    pub verdict: Option<Verdict>,
+    pub timed_out: bool,
+    /// The log that says most about the verdict.
+    pub witness: Option<String>,
+    pub logs: Vec<Log>,
+    pub report: Report,
+    pub warnings: Vec<String>,
+    pub length: Duration,
+    pub cpu: Duration,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Log {
+    pub name: String,
+    pub text: String,
+}
+
+impl Outcome {
+    pub fn error(error: &anyhow::Error) -> Self {
+        Self {
+            verdict: Some(Verdict::Error(format!("{error:#}"))),
+            timed_out: false,
+            witness: None,
+            logs: Vec::new(),
+            report: Report::default(),
+            warnings: Vec::new(),
+            length: Duration::ZERO,
+            cpu: Duration::ZERO,
+        }
+    }
+
+    pub fn failed(&self) -> bool {
+        matches!(self.verdict, Some(Verdict::Failed(_)))
+    }
+
+    /// Everything that disturbed the run, as rules.
+    pub fn fired(&self) -> Vec<Fired> {
+        let given = self.report.rules.iter().filter(|fired| fired.times > 0).cloned();
+        given.chain(self.report.decisions.iter().map(|rule| Fired { rule: rule.clone(), times: 1 })).collect()
+    }
+
+    pub fn witness(&self) -> Option<Log> {
+        self.logs.iter().find(|log| Some(&log.name) == self.witness.as_ref()).cloned()
+    }
+}
+
+pub(crate) fn send(mut socket: &UnixStream, message: &impl Serialize) -> Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(socket.write_all(&line)?)
+}
+
+pub(crate) fn receive<T: DeserializeOwned>(socket: &UnixStream) -> Result<T> {
+    let mut line = String::new();
+    BufReader::new(socket).read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}
+
+/// Does the job that comes on standard input.
+pub fn serve() -> Result<u8> {
+    let campaign = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    // No job means that the campaign died, and there is nobody left to tell.
+    let Ok(job) = receive::<Job>(&campaign) else { return Ok(2) };
+    isolate(&job, &campaign).or_else(|error| send(&campaign, &Outcome::error(&error)).map(|()| 2))
+}
+
+fn isolate(job: &Job, campaign: &UnixStream) -> Result<u8> {
+    // Out of the campaign's session, this process outlives Ctrl-C and a kill of the process group,
+    // and can remove the folder. The program cannot reach the terminal either.
+    nix::unistd::setsid()?;
+    let scratch =
+        tempfile::Builder::new().prefix("nmz-").tempdir().context("cannot make a temporary folder")?;
+    std::fs::set_permissions(&scratch, PermissionsExt::from_mode(0o711))?;
+    let scratch_path: &Path = &scratch.path().canonicalize()?;
+
+    let network = if job.scenario.host_network { Network::Host } else { Network::Private };
+    let status = sandbox::isolated(network, |signals| {
+        let outcome = signals.and_then(|signals| supervisor::supervise(job, scratch_path, signals, campaign));
+        u8::from(send(campaign, &outcome.unwrap_or_else(|error| Outcome::error(&error))).is_err())
+    })?;
+    Ok(sandbox::exit_code(status))
+}

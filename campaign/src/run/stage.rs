@@ -1,0 +1,223 @@
+//! Where a run takes place: its hosts and folders, with the inspectors in position.
+
+use std::fmt::Write;
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use inspector_fs::{Mount, Ownership};
+use inspector_net::Traffic;
+use nix::sys::statvfs::statvfs;
+use nix::unistd::{Pid, gethostname};
+use orchestrator_core::{Layer, Orchestrator};
+use sandbox::{Host, Launcher, Router, mounts};
+
+use super::Job;
+use super::output::Output;
+use crate::Scenario;
+use crate::node::MAIN;
+
+const QUEUE: u16 = 0;
+/// With less room than this left, a program may well have failed for want of it.
+const NEARLY_FULL: u64 = 1 << 20;
+
+/// A node, or the client.
+pub struct Place {
+    pub name: String,
+    /// `None` is the run's own network namespace.
+    pub host: Option<Host>,
+    pub address: Ipv4Addr,
+    /// The index, from 1, and the data folder. The client of a cluster has neither.
+    data: Option<(u8, PathBuf)>,
+}
+
+pub struct Stage<'a> {
+    job: &'a Job,
+    scratch: &'a Path,
+    orchestrator: Arc<dyn Orchestrator>,
+    launcher: Launcher,
+    /// The scenario's nodes in their order, and then the client.
+    pub places: Vec<Place>,
+    mounts: Vec<Mount>,
+    packets: Option<inspector_net::Inspector>,
+    threads: Vec<inspector_proc::Inspector>,
+}
+
+impl<'a> Stage<'a> {
+    pub fn build(job: &'a Job, scratch: &'a Path, orchestrator: Arc<dyn Orchestrator>) -> Result<Self> {
+        let (launcher, places) = (Launcher::new()?, places(&job.scenario, scratch)?);
+        let mut stage = Self {
+            job,
+            scratch,
+            orchestrator,
+            launcher,
+            places,
+            mounts: Vec::new(),
+            packets: None,
+            threads: Vec::new(),
+        };
+        if !job.scenario.host_network {
+            stage.name_hosts()?;
+        }
+        if job.scenario.inspects(Layer::Net) {
+            stage.inspect_packets()?;
+        }
+        // Last, because a folder that is covered could hold what the steps above execute.
+        stage.make_folders()?;
+        Ok(stage)
+    }
+
+    pub fn client(&self) -> usize {
+        self.places.len() - 1
+    }
+
+    fn name_hosts(&self) -> Result<()> {
+        let (system_file, own_file) = (Path::new("/etc/hosts"), self.scratch.join("hosts"));
+        let mut text = String::from("127.0.0.1 localhost\n");
+        for place in &self.places {
+            writeln!(text, "{} {}", place.address, place.name)?;
+        }
+        // The machine's own name may stand for an address that the private network lacks.
+        writeln!(text, "127.0.0.1 {}", gethostname()?.display())?;
+        let system_text =
+            String::from_utf8_lossy(&fs::read(system_file).context("cannot read /etc/hosts")?).into_owned();
+        let is_ours = |name: &str| self.places.iter().any(|place| place.name == name);
+        for line in system_text.lines().filter(|line| !line.split_whitespace().any(is_ours)) {
+            writeln!(text, "{line}")?;
+        }
+        fs::write(&own_file, text)?;
+        fs::set_permissions(&own_file, fs::metadata(system_file)?.permissions())?;
+        mounts::cover(system_file, &own_file)
+    }
+
+    fn inspect_packets(&mut self) -> Result<()> {
+        let scenario = &self.job.scenario;
+        let mut hosts: Vec<_> =
+            self.places.iter().map(|place| (IpAddr::from(place.address), place.name.clone())).collect();
+        hosts.extend(scenario.is_bare().then(|| (Ipv6Addr::LOCALHOST.into(), MAIN.to_owned())));
+        let config = inspector_net::Config { queue: QUEUE, hosts, node: scenario.client().to_owned() };
+        self.packets = Some(inspector_net::Inspector::start(config, Arc::clone(&self.orchestrator))?);
+        inspector_net::divert(if scenario.is_bare() { Traffic::Local } else { Traffic::Routed }, QUEUE)
+    }
+
+    fn make_folders(&mut self) -> Result<()> {
+        let scenario = &self.job.scenario;
+        self.launcher.make_folder(&self.scratch.join("work"))?;
+        // Each entry is the backing folder, the place where it shows, its node and its paths' prefix.
+        let mut folders = Vec::new();
+        for place in &self.places {
+            if let Some((_, data)) = &place.data {
+                self.launcher.make_folder(data)?;
+                folders.push((data.clone(), data.clone(), place.name.clone(), String::new()));
+            }
+        }
+        let originals = scenario.dirs.iter().map(|dir| Ok((scenario.folder.join(dir).canonicalize()?, dir)));
+        let mut originals = originals.collect::<Result<Vec<_>>>()?;
+        // The copy of a folder holds those inside it.
+        originals.sort();
+        originals.dedup_by(|(inner, _), (outer, _)| inner.starts_with(outer));
+        for (number, (original, dir)) in originals.into_iter().enumerate() {
+            let copy = self.scratch.join(format!("copy.{number}"));
+            copy_folder(&original, &copy)?;
+            let prefix = dir.to_string_lossy().trim_start_matches("./").trim_end_matches('/').to_owned();
+            folders.push((copy, original, scenario.client().to_owned(), prefix));
+        }
+
+        for (backing, mountpoint, node, prefix) in folders {
+            if !scenario.inspects(Layer::Fs) {
+                mounts::cover(&mountpoint, &backing)?;
+                continue;
+            }
+            let config =
+                inspector_fs::Config { backing, mountpoint, node, prefix, ownership: Ownership::Scratch };
+            let mount = Mount::new(config, Arc::clone(&self.orchestrator), |ended| {
+                // Ending the run's process makes the run an error, where carrying on would blame the program.
+                ended.expect("the file inspector stopped");
+            })?;
+            self.launcher.withhold(mount.device());
+            self.mounts.push(mount);
+        }
+        Ok(())
+    }
+
+    pub fn spawn(&self, place: usize, mut command: Command, output: &Output) -> Result<Pid> {
+        let (scenario, place) = (&self.job.scenario, &self.places[place]);
+        let nodes: Vec<&str> =
+            self.places.iter().filter(|place| place.data.is_some()).map(|place| &*place.name).collect();
+        command.env("NMZ_WORKING_DIR", self.scratch.join("work")).env("NMZ_MATERIALS_DIR", &scenario.folder);
+        command.env("NMZ_NODES", nodes.join(" ")).env("NMZ_SEED", self.job.seed.to_string());
+        if let Some((index, data)) = &place.data {
+            command.env("NMZ_NODE", &place.name).env("NMZ_INDEX", index.to_string());
+            command.env("NMZ_ADDR", place.address.to_string()).env("NMZ_DATA", data);
+            if scenario.is_bare() {
+                command.env("TMPDIR", data);
+            }
+        }
+        command.stdin(Stdio::null()).stdout(output.writer()?).stderr(output.writer()?);
+        self.launcher.spawn(command, &scenario.folder, place.host.as_ref())
+    }
+
+    /// Starts on the threads of a place, which must have a process by now.
+    pub fn inspect_threads(&mut self, place: usize) -> Result<()> {
+        if !self.job.scenario.inspects(Layer::Proc) {
+            return Ok(());
+        }
+        let host = self.places[place].host.clone();
+        // Process 1 adopts every orphan, so its children are the tops of all trees.
+        let roots = move || {
+            let mut roots = inspector_proc::children(1);
+            roots.retain(|process| host.as_ref().is_none_or(|host| host.runs(*process)));
+            roots
+        };
+        let (node, sharers) = (self.places[place].name.clone(), self.places.len() as u32);
+        let config = inspector_proc::Config { node, roots: Box::new(roots), sharers };
+        self.threads.push(inspector_proc::Inspector::start(config, Arc::clone(&self.orchestrator), || ())?);
+        Ok(())
+    }
+
+    /// Puts all threads back, and returns what the kernel refused.
+    pub fn leave_threads(&mut self) -> Vec<String> {
+        self.threads.drain(..).flat_map(inspector_proc::Inspector::finish).collect()
+    }
+
+    /// What nmz or the machine did wrong, that could have made the program fail.
+    pub fn trouble(&mut self) -> Option<String> {
+        let packets =
+            self.packets.take().and_then(|packets| packets.finish().err()).map(|error| format!("{error:#}"));
+        let full = statvfs(self.scratch)
+            .is_ok_and(|disk| disk.blocks_available() * disk.fragment_size() < NEARLY_FULL);
+        let disk = full.then(|| {
+            format!("the disk under {} is full; set TMPDIR to a larger one", self.scratch.display())
+        });
+        packets.or_else(|| self.mounts.iter().find_map(Mount::trouble)).or(disk)
+    }
+}
+
+fn places(scenario: &Scenario, scratch: &Path) -> Result<Vec<Place>> {
+    let data = |index, name: &str| Some((index, scratch.join(format!("{name}.data"))));
+    let name = scenario.client().to_owned();
+    if scenario.is_bare() {
+        return Ok(vec![Place { data: data(1, &name), name, host: None, address: Ipv4Addr::LOCALHOST }]);
+    }
+    let mut router = Router::new()?;
+    let nodes = scenario.instances().map(|node| (data(node.index, &node.name), node.name));
+    let place = |(data, name): (_, String)| {
+        let host = router.add_host(&name)?;
+        Ok(Place { name, address: host.address, host: Some(host), data })
+    };
+    nodes.chain([(None, name)]).map(place).collect()
+}
+
+fn copy_folder(original: &Path, copy: &Path) -> Result<()> {
+    let output = Command::new("cp").arg("-a").args([original, copy]).output().context("cannot run cp")?;
+    ensure!(
+        output.status.success(),
+        "cannot copy {}: {}",
+        original.display(),
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(())
+}

@@ -1,0 +1,220 @@
+//! What to run. A failure file is a scenario too, with a seed and the rules that fired.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use orchestrator_core::policy::Allowed;
+use orchestrator_core::{Fault, Layer, Rule, duration};
+use sandbox::MOST_HOSTS;
+use serde::{Deserialize, Serialize};
+
+use crate::node::{CLIENT, Instance, MAIN, Node};
+use crate::toml_file;
+
+/// A change to the keys that failure files hold raises it, and keeps older ones readable.
+const FORMAT: u32 = 1;
+const FILE_NAME: &str = "nmz.toml";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scenario {
+    format: Option<u32>,
+    pub seed: Option<u64>,
+    /// Where commands run. Absolute once loaded.
+    #[serde(default)]
+    pub folder: PathBuf,
+    timeout: Option<Timeout>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub faults: Vec<Fault>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    boot_faults: bool,
+    pub only: Option<Vec<Layer>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub host_network: bool,
+    /// Folders of which each run gets a private, inspected copy. Relative to `folder`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dirs: Vec<PathBuf>,
+    pub(crate) build: Option<String>,
+    pub(crate) setup: Option<String>,
+    pub(crate) workload: CommandLine,
+    pub check: Option<String>,
+    #[serde(default, rename = "node", skip_serializing_if = "Vec::is_empty")]
+    nodes: Vec<Node>,
+    #[serde(default, rename = "rule", skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Timeout(#[serde(with = "duration")] Duration);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a shell command in quotes, or a list of a program and its arguments")]
+pub enum CommandLine {
+    Shell(String),
+    Arguments(Vec<String>),
+}
+
+impl Scenario {
+    pub const LAYERS: [Layer; 3] = [Layer::Fs, Layer::Net, Layer::Proc];
+
+    /// One command and nothing else. `folder` must be absolute.
+    pub fn bare(workload: CommandLine, folder: PathBuf) -> Self {
+        Self {
+            format: None,
+            seed: None,
+            folder,
+            timeout: None,
+            faults: Vec::new(),
+            boot_faults: false,
+            only: None,
+            host_network: false,
+            dirs: Vec::new(),
+            build: None,
+            setup: None,
+            workload,
+            check: None,
+            nodes: Vec::new(),
+            rules: Vec::new(),
+        }
+    }
+
+    /// `path` is a scenario file, or a folder that holds one.
+    pub fn load(path: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: Option<u32>,
+        }
+
+        let path = &if path.is_dir() { path.join(FILE_NAME) } else { path.to_owned() };
+        let text = toml_file::read_text(path)?;
+        // First by itself: a later format may have keys that this one would call misspelt.
+        if let Some(format) =
+            toml_file::parse::<Versioned>(path, &text)?.format.filter(|format| *format != FORMAT)
+        {
+            bail!("{} has format {format}, and this nmz reads format {FORMAT}; upgrade nmz", path.display());
+        }
+        let mut scenario: Self = toml_file::parse(path, &text)?;
+        let folder = std::path::absolute(path)?.with_file_name("").join(&scenario.folder);
+        scenario.folder = folder.canonicalize().with_context(|| {
+            format!(
+                "{}: `folder` must name the folder to run in, but is {}",
+                path.display(),
+                folder.display()
+            )
+        })?;
+        Ok(scenario)
+    }
+
+    /// Finds what is wrong between keys, once options have been applied.
+    pub fn validate(&self) -> Result<()> {
+        ensure!(
+            self.workload != CommandLine::Arguments(Vec::new()),
+            "`workload` is an empty list; name a program"
+        );
+        ensure!(self.timeout() != Some(Duration::ZERO), "the timeout must be more than zero");
+        if let Some(layer) = self.only.iter().flatten().find(|layer| !Self::LAYERS.contains(layer)) {
+            bail!("`only` names `{layer}`, which is not a layer to inspect; choose from fs, net and proc");
+        }
+        ensure!(
+            self.is_bare() || !self.host_network,
+            "nodes need hosts of their own, so they cannot use the host network"
+        );
+
+        let mut names = HashSet::new();
+        for Instance { name, .. } in self.instances() {
+            ensure!(names.insert(name.clone()), "two nodes are called `{name}`; rename one");
+            ensure!(names.len() < MOST_HOSTS, "a scenario can have at most {} nodes", MOST_HOSTS - 1);
+        }
+        for dir in &self.dirs {
+            let real = self
+                .folder
+                .join(dir)
+                .canonicalize()
+                .with_context(|| format!("cannot use the folder {}", dir.display()))?;
+            ensure!(real.is_dir(), "{} is not a folder", dir.display());
+            ensure!(
+                !std::env::temp_dir().canonicalize().is_ok_and(|temporary| temporary.starts_with(&real)),
+                "{} cannot be copied for each run, because the copies are made inside it; name a folder below it",
+                dir.display()
+            );
+        }
+        let senders = self.senders();
+        for (number, rule) in (1..).zip(&self.rules) {
+            self.validate_rule(rule, &senders).with_context(|| format!("rule {number} ({rule})"))?;
+        }
+        Ok(())
+    }
+
+    fn validate_rule(&self, rule: &Rule, senders: &[String]) -> Result<()> {
+        if let Some(fault) = rule.action.fault() {
+            ensure!(self.faults.contains(&fault), "this fault is not allowed; add \"{fault}\" to `faults`");
+            ensure!(
+                self.boot_faults || !rule.when.boot,
+                "a fault during start-up needs `boot_faults = true`"
+            );
+        }
+        for node in [&rule.when].into_iter().chain(&rule.until).flat_map(|trigger| &trigger.node) {
+            ensure!(
+                senders.iter().any(|name| node.matches(name)),
+                "no such node; there are: {}",
+                senders.join(", ")
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether the workload is the only node.
+    pub fn is_bare(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    pub(crate) fn instances(&self) -> impl Iterator<Item = Instance<'_>> {
+        self.nodes.iter().flat_map(Node::instances)
+    }
+
+    /// The node that setup, workload and check belong to.
+    pub(crate) fn client(&self) -> &'static str {
+        if self.is_bare() { MAIN } else { CLIENT }
+    }
+
+    fn senders(&self) -> Vec<String> {
+        self.instances().map(|instance| instance.name).chain([self.client().to_owned()]).collect()
+    }
+
+    pub fn layers(&self) -> impl Iterator<Item = Layer> {
+        Self::LAYERS.into_iter().filter(|layer| self.inspects(*layer))
+    }
+
+    pub(crate) fn inspects(&self, layer: Layer) -> bool {
+        self.only.as_ref().is_none_or(|only| only.contains(&layer))
+            && !(layer == Layer::Net && self.host_network)
+    }
+
+    pub(crate) fn allowed(&self) -> Allowed {
+        Allowed { faults: self.faults.clone(), during_boot: self.boot_faults }
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout.map(|timeout| timeout.0)
+    }
+
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = Some(Timeout(timeout));
+    }
+
+    pub(crate) fn to_toml(&self) -> Result<String> {
+        let without_rules = Self { format: Some(FORMAT), rules: Vec::new(), ..self.clone() };
+        let mut text = toml::to_string(&without_rules)?;
+        // The serializer would spread each rule over three tables.
+        for rule in &self.rules {
+            text += "\n[[rule]]\n";
+            let table = toml::Table::try_from(rule)?;
+            for key in ["when", "do", "until"] {
+                text.extend(table.get(key).map(|value| format!("{key} = {value}\n")));
+            }
+        }
+        Ok(text)
+    }
+}

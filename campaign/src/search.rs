@@ -1,0 +1,271 @@
+//! The loop of runs.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use history::Verdict;
+use orchestrator_core::policy::{Choice, Planner};
+use orchestrator_core::{Dice, Layer, ThreadPolicy};
+use parking_lot::{Mutex, RwLock};
+use sandbox::privileges::{self, Ability};
+
+use crate::run::{Job, Log, Outcome};
+use crate::summary::Ledger;
+use crate::trials::perform;
+use crate::{CommandLine, Interrupt, Observer, Scenario, Summary};
+
+/// Without a timeout, the first run gets this long, and later ones the slack plus a multiple of it.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(600);
+const TIMEOUT_SLACK: Duration = Duration::from_secs(30);
+const TIMEOUT_FACTOR: u32 = 10;
+/// This many undisturbed failures in a row mean broken. Hangs are costly, so two of those do.
+const TRIES_UNDISTURBED: u64 = 5;
+const TRIES_HANGING: u64 = 2;
+/// A failure among parallel runs that share a folder gets this many tries to happen again alone.
+const TRIES_ALONE: usize = 3;
+/// Runs that mostly wait still need memory, and a core at short notice.
+const MOST_JOBS_PER_CORE: usize = 2;
+/// Seeds stay exact in JSON, TOML and shell arithmetic.
+const SEED_BOUND: u64 = 1 << 53;
+
+pub struct Options {
+    pub mode: Mode,
+    pub runs: u64,
+    /// No run starts after this long.
+    pub time: Option<Duration>,
+    pub keep_going: bool,
+    pub jobs: Option<usize>,
+    pub seed: u64,
+    pub store: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Search(Choice),
+    /// Every run has the scenario's rules and the seed as it is, and nothing else disturbs it.
+    Replay,
+}
+
+struct Campaign<'a> {
+    scenario: Scenario,
+    options: &'a Options,
+    interrupt: &'a Interrupt,
+    observer: &'a dyn Observer,
+    ledger: Mutex<Ledger<'a>>,
+    /// How many runs have been started, and what plans the next if the policy is `auto`.
+    agenda: Mutex<(u64, Option<Planner>)>,
+    /// A run holds it for reading, or for writing to be alone.
+    floor: RwLock<()>,
+    one_at_a_time: AtomicBool,
+}
+
+pub fn search(
+    scenario: &Scenario,
+    options: &Options,
+    interrupt: &Interrupt,
+    observer: &dyn Observer,
+) -> Result<Summary> {
+    scenario.validate()?;
+    privileges::require(&abilities(scenario))?;
+    let policy = if let Mode::Search(policy) = options.mode { policy } else { Choice::Dumb };
+    let mut campaign = Campaign {
+        scenario: scenario.clone(),
+        options,
+        interrupt,
+        observer,
+        ledger: Mutex::new(Ledger::open(&options.store, scenario, policy, options.seed, observer)?),
+        agenda: Mutex::new((0, None)),
+        floor: RwLock::new(()),
+        one_at_a_time: AtomicBool::new(false),
+    };
+    campaign.scenario.set_timeout(scenario.timeout().unwrap_or(FIRST_TIMEOUT));
+
+    campaign.build()?;
+    if options.mode == Mode::Replay {
+        campaign.work(policy, 1, u64::MAX, true)?;
+    } else if let Some(first) = campaign.baseline()? {
+        let derived = Duration::from_secs((TIMEOUT_SLACK + first.length * TIMEOUT_FACTOR).as_secs());
+        campaign.scenario.set_timeout(scenario.timeout().unwrap_or(derived));
+        campaign.explore(policy, &first)?;
+    }
+    let ledger = campaign.ledger.into_inner();
+    Ok(Summary { elapsed: ledger.elapsed(), ..ledger.summary })
+}
+
+fn abilities(scenario: &Scenario) -> Vec<Ability> {
+    let needed = [
+        (Ability::Namespaces, true),
+        (Ability::Files, scenario.inspects(Layer::Fs)),
+        (Ability::Network, !scenario.host_network),
+        (Ability::Threads, scenario.inspects(Layer::Proc)),
+    ];
+    needed.into_iter().filter_map(|(ability, needed)| needed.then_some(ability)).collect()
+}
+
+impl Campaign<'_> {
+    /// The build is a run too, so that it ends with nmz, but on the host's network and unwatched.
+    fn build(&self) -> Result<()> {
+        let Some(script) = &self.scenario.build else { return Ok(()) };
+        let mut scenario = Scenario::bare(CommandLine::Shell(script.clone()), self.scenario.folder.clone());
+        (scenario.host_network, scenario.only) = (true, Some(Vec::new()));
+        let outcome =
+            perform(&Job { scenario, seed: self.options.seed, policy: Choice::Dumb }, self.interrupt);
+        if let Some(reason) = outcome.verdict.as_ref().and_then(Verdict::reason) {
+            let output = outcome.witness().map(|log| log.text).unwrap_or_default();
+            bail!("{}\n{}", reason.replacen("workload", "build", 1), output.trim_end());
+        }
+        Ok(())
+    }
+
+    /// Runs undisturbed until a run passes, and returns that run.
+    fn baseline(&self) -> Result<Option<Outcome>> {
+        for tries in 1..=TRIES_UNDISTURBED {
+            let job = self.next_job(Choice::Dumb, false);
+            let outcome = perform(&job, self.interrupt);
+            self.ledger.lock().record(&job, false, &outcome)?;
+            match outcome.verdict {
+                Some(Verdict::Passed) => return Ok(Some(outcome)),
+                Some(Verdict::Failed(_)) if outcome.timed_out && tries >= TRIES_HANGING => break,
+                Some(Verdict::Failed(_)) => {}
+                Some(Verdict::Error(_)) => return Ok(None),
+                None => {
+                    self.observer.notice(
+                        "stopped before an undisturbed run had passed",
+                        outcome.witness().map(Log::tail).as_ref(),
+                    );
+                    return Ok(None);
+                }
+            }
+        }
+        self.ledger.lock().summary.broken = true;
+        Ok(None)
+    }
+
+    fn explore(&self, policy: Choice, first: &Outcome) -> Result<()> {
+        if policy == Choice::Auto {
+            self.agenda.lock().1 =
+                Some(Planner::new(&first.report.classes, first.length, self.scenario.allowed()));
+        }
+        let jobs = self.options.jobs.unwrap_or_else(|| self.jobs_that_fit(policy, first));
+        if jobs > 1 && self.runs_can_collide() {
+            // Two show whether runs get in each other's way, and leave the rest for the search.
+            let started = self.agenda.lock().0;
+            self.work(Choice::Dumb, 2, started + 2, false)?;
+        }
+        self.work(policy, jobs, u64::MAX, true)
+    }
+
+    fn jobs_that_fit(&self, policy: Choice, first: &Outcome) -> usize {
+        // Runs would compete for the host's ports, or for the CPU time that can be reserved.
+        let real_time = matches!(policy, Choice::Threads(ThreadPolicy::Extreme | ThreadPolicy::Dirichlet));
+        if self.scenario.host_network || real_time {
+            return 1;
+        }
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let fitting = cores as f64 * first.length.div_duration_f64(first.cpu);
+        // Setting up is not in the length, so a very short run would seem to need many cores.
+        let floor = if first.cpu < Duration::from_millis(100) { cores } else { 1 };
+        (fitting.round() as usize).clamp(floor, cores * MOST_JOBS_PER_CORE)
+    }
+
+    /// A bare command was not written to share its working directory with copies of itself.
+    fn runs_can_collide(&self) -> bool {
+        self.scenario.is_bare()
+    }
+
+    /// Runs on `jobs` threads until the campaign is over or `limit` runs have been started.
+    fn work(&self, policy: Choice, jobs: usize, limit: u64, disturbed: bool) -> Result<()> {
+        let turnstile = Mutex::new(());
+        let worker = || -> Result<()> {
+            loop {
+                let job = {
+                    let _turn = turnstile.lock();
+                    if self.is_over() || self.agenda.lock().0 >= limit.min(self.options.runs) {
+                        return Ok(());
+                    }
+                    self.next_job(policy, disturbed)
+                };
+                let outcome = if jobs > 1 && self.runs_can_collide() {
+                    self.perform_warily(&job)
+                } else {
+                    perform(&job, self.interrupt)
+                };
+                let mut ledger = self.ledger.lock();
+                // Only the first failure counts, unless all are wanted.
+                if self.options.keep_going || ledger.summary.runs() == ledger.summary.passed {
+                    ledger.record(&job, disturbed, &outcome).inspect_err(|_| self.interrupt.raise())?;
+                }
+                if outcome.verdict != Some(Verdict::Passed) && !self.options.keep_going {
+                    self.interrupt.raise();
+                }
+            }
+        };
+        thread::scope(|scope| {
+            let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(worker)).collect();
+            workers.into_iter().try_for_each(|worker| worker.join().expect("a campaign thread panicked"))
+        })
+    }
+
+    fn is_over(&self) -> bool {
+        let ledger = self.ledger.lock();
+        self.interrupt.is_raised()
+            || self.options.time.is_some_and(|time| ledger.elapsed() >= time)
+            || (!self.options.keep_going && ledger.summary.runs() > ledger.summary.passed)
+    }
+
+    fn next_job(&self, policy: Choice, disturbed: bool) -> Job {
+        let (started, planner) = &mut *self.agenda.lock();
+        *started += 1;
+        let seed = match self.options.mode {
+            Mode::Replay => self.options.seed,
+            Mode::Search(_) => Dice::new(self.options.seed).fork(*started).below(SEED_BOUND),
+        };
+        let mut job = Job { scenario: self.scenario.clone(), seed, policy };
+        if !disturbed {
+            job.scenario.rules.clear();
+        } else if let Some(planner) = planner {
+            job.scenario.rules.extend(planner.propose(seed));
+            job.policy = Choice::Dumb;
+        }
+        job
+    }
+
+    /// Performs a job beside others, but believes a failure only if it also happens alone.
+    fn perform_warily(&self, job: &Job) -> Outcome {
+        let alone = || {
+            let _floor = self.floor.write();
+            perform(job, self.interrupt)
+        };
+        let in_company = {
+            let floor = self.floor.read();
+            if self.one_at_a_time.load(Ordering::Relaxed) {
+                drop(floor);
+                return alone();
+            }
+            perform(job, self.interrupt)
+        };
+        if !in_company.failed() {
+            return in_company;
+        }
+
+        let _floor = self.floor.write();
+        let mut outcome = perform(job, self.interrupt);
+        for _ in 1..TRIES_ALONE {
+            if outcome.verdict == Some(Verdict::Passed) {
+                outcome = perform(job, self.interrupt);
+            }
+        }
+        if outcome.verdict == Some(Verdict::Passed) && !self.one_at_a_time.swap(true, Ordering::Relaxed) {
+            let reason = in_company.verdict.as_ref().and_then(Verdict::reason).unwrap_or_default();
+            let text = format!(
+                "a run failed beside others ({reason}) but passed {TRIES_ALONE} times alone. Runs share the working \
+                 directory, so it is not counted, and from here they go one at a time"
+            );
+            self.observer.notice(&text, in_company.witness().map(Log::tail).as_ref());
+        }
+        outcome
+    }
+}

@@ -1,0 +1,181 @@
+//! What a campaign has found so far, kept in the store as it comes in.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use history::{CampaignId, RunId, Store, Verdict};
+use orchestrator_core::policy::Choice;
+use orchestrator_core::{Fired, Rule, Tally};
+
+use crate::Scenario;
+use crate::run::{Job, Log, Outcome};
+
+pub const FAILURE_FILE: &str = "failure.toml";
+
+/// Is told how a campaign goes.
+pub trait Observer: Sync {
+    fn progress(&self, summary: &Summary);
+
+    /// Something that limits what the campaign can find, with the output that goes with it.
+    fn notice(&self, text: &str, log: Option<&Log>);
+}
+
+#[derive(Default)]
+pub struct Summary {
+    pub passed: u64,
+    pub failures: Vec<Finding>,
+    pub errors: Vec<Finding>,
+    /// The program fails without being disturbed, every time.
+    pub broken: bool,
+    pub elapsed: Duration,
+    pub cpu: Duration,
+    pub tally: Tally,
+    /// The scenario's rules that fired in no disturbed run.
+    pub idle_rules: Vec<Rule>,
+    pub disturbed_runs: u64,
+}
+
+impl Summary {
+    pub fn runs(&self) -> u64 {
+        self.passed + (self.failures.len() + self.errors.len()) as u64
+    }
+}
+
+/// A run that did not pass.
+pub struct Finding {
+    pub run: RunId,
+    pub attempt: u64,
+    /// Since the campaign began.
+    pub after: Duration,
+    pub reason: String,
+    /// Holds the logs and, for a failure, the [`FAILURE_FILE`].
+    pub folder: PathBuf,
+    /// The first of the rules that fired, and how many there were.
+    pub rules: (Vec<Rule>, usize),
+    /// The end of the log that says most about it.
+    pub witness: Option<Log>,
+}
+
+const SHOWN_RULES: usize = 10;
+const SHOWN_LINES: usize = 15;
+const SHOWN_LINE_LENGTH: usize = 400;
+
+pub(crate) struct Ledger<'a> {
+    store: Store,
+    store_folder: &'a Path,
+    campaign: CampaignId,
+    observer: &'a dyn Observer,
+    started: Instant,
+    warned: Vec<String>,
+    pub summary: Summary,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn open(
+        folder: &'a Path,
+        scenario: &Scenario,
+        policy: Choice,
+        seed: u64,
+        observer: &'a dyn Observer,
+    ) -> Result<Self> {
+        let store = Store::open(folder)?;
+        let campaign = store.add_campaign(&history::Campaign {
+            scenario: &scenario.to_toml()?,
+            policy: policy.name(),
+            seed,
+        })?;
+        let summary = Summary { idle_rules: scenario.rules.clone(), ..Summary::default() };
+        Ok(Self {
+            store,
+            store_folder: folder,
+            campaign,
+            observer,
+            started: Instant::now(),
+            warned: Vec::new(),
+            summary,
+        })
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// A cancelled run is not recorded.
+    pub fn record(&mut self, job: &Job, disturbed: bool, outcome: &Outcome) -> Result<()> {
+        let Some(verdict) = &outcome.verdict else { return Ok(()) };
+        let (attempt, fired) = (self.summary.runs() + 1, outcome.fired());
+        let failure_file = outcome.failed().then(|| failure_file(job, verdict, &fired)).transpose()?;
+        let mut files: Vec<_> =
+            outcome.logs.iter().map(|log| (format!("{}.log", log.name), &*log.text)).collect();
+        files.extend(failure_file.as_deref().map(|text| (FAILURE_FILE.to_owned(), text)));
+        // The policy's decisions follow from the seed, and only a failure makes them worth their space.
+        let rules = &fired[..fired.len() - if outcome.failed() { 0 } else { outcome.report.decisions.len() }];
+        let Outcome { length, cpu, .. } = *outcome;
+        let tally = outcome.report.tally;
+        let record =
+            history::Run { attempt, seed: job.seed, disturbed, verdict, length, cpu, tally, rules, files };
+        let run = self.store.add_run(self.campaign, &record)?;
+
+        let summary = &mut self.summary;
+        summary.elapsed = self.started.elapsed();
+        summary.cpu += cpu;
+        summary.tally += tally;
+        summary.disturbed_runs += u64::from(disturbed);
+        // The scenario's rules come first in each report, and keep their order.
+        let mut given = outcome.report.rules.iter();
+        summary
+            .idle_rules
+            .retain(|idle| given.find(|given| given.rule == *idle).is_none_or(|given| given.times == 0));
+        let finding = |reason: &String| Finding {
+            run,
+            attempt,
+            after: summary.elapsed,
+            reason: reason.clone(),
+            folder: Store::run_folder(self.store_folder, run),
+            rules: (fired.iter().take(SHOWN_RULES).map(|fired| fired.rule.clone()).collect(), fired.len()),
+            witness: outcome.witness().map(Log::tail),
+        };
+        match verdict {
+            Verdict::Passed => summary.passed += 1,
+            Verdict::Failed(reason) => summary.failures.push(finding(reason)),
+            Verdict::Error(reason) => summary.errors.push(finding(reason)),
+        }
+        self.warn(&outcome.warnings);
+        self.observer.progress(&self.summary);
+        Ok(())
+    }
+
+    /// Each kind once. Warnings of a kind differ only in their numbers.
+    fn warn(&mut self, warnings: &[String]) {
+        for warning in warnings {
+            let kind = warning.replace(|c: char| c.is_ascii_digit() || c == 's', "");
+            if !self.warned.contains(&kind) {
+                self.warned.push(kind);
+                self.observer.notice(warning, None);
+            }
+        }
+    }
+}
+
+impl Log {
+    pub(crate) fn tail(self) -> Self {
+        let last = self.text.lines().rev().take(SHOWN_LINES);
+        let mut lines: Vec<String> =
+            last.map(|line| line.chars().take(SHOWN_LINE_LENGTH).collect()).collect();
+        lines.reverse();
+        Self { text: lines.join("\n"), ..self }
+    }
+}
+
+fn failure_file(job: &Job, verdict: &Verdict, fired: &[Fired]) -> Result<String> {
+    let mut scenario = job.scenario.clone();
+    scenario.seed = Some(job.seed);
+    scenario.rules = fired.iter().map(|fired| fired.rule.clone()).collect();
+    Ok(format!(
+        "# {}\n\
+         # `nmz replay` runs this file again. Before you commit it, make `folder` relative to the file.\n\n{}",
+        verdict.reason().unwrap_or_default(),
+        scenario.to_toml()?
+    ))
+}

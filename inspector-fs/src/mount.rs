@@ -1,0 +1,130 @@
+//! Mounting and unmounting.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use fuser::{Session, SessionACL};
+use nix::mount::{MntFlags, MsFlags};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{getegid, geteuid};
+use orchestrator_core::Orchestrator;
+
+use crate::backing::Backing;
+use crate::filesystem::Inspector;
+use crate::gate::Gate;
+
+pub struct Config {
+    pub backing: PathBuf,
+    /// May be `backing` itself.
+    pub mountpoint: PathBuf,
+    pub node: String,
+    /// Goes before each path in events, to tell several mounts of one node apart.
+    pub prefix: String,
+    pub ownership: Ownership,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ownership {
+    /// The user's own folder: syncs reach the disk, and others may change it behind the mount.
+    Shared,
+    /// A folder that only this mount uses and that is thrown away: syncs are events and no more.
+    Scratch,
+}
+
+pub struct Mount {
+    backing: Arc<Backing>,
+    device: RawFd,
+    mountpoint: PathBuf,
+}
+
+impl Mount {
+    /// Mounts in the caller's mount namespace, and calls `on_end` once the file system is gone.
+    ///
+    /// The calling process must keep out of the mount: killed in the middle of a request to
+    /// itself, it could never end.
+    pub fn new(
+        config: Config,
+        orchestrator: Arc<dyn Orchestrator>,
+        on_end: impl FnOnce(io::Result<()>) + Send + 'static,
+    ) -> Result<Self> {
+        let (backing_path, mountpoint) = (folder(&config.backing)?, folder(&config.mountpoint)?);
+        ensure!(mountpoint.parent().is_some(), "the root folder cannot be inspected; name a folder below it");
+        ensure!(
+            mountpoint == backing_path || !mountpoint.starts_with(&backing_path),
+            "the mount point {} lies inside {}, so the mount would contain itself; put it elsewhere",
+            mountpoint.display(),
+            backing_path.display()
+        );
+        let backing = Arc::new(Backing::open(&backing_path, config.prefix, config.ownership)?);
+
+        let device = File::options().read(true).write(true).open("/dev/fuse");
+        let device = device.context("cannot open /dev/fuse (`nmz doctor` says how to get it)")?;
+        let raw_device = device.as_raw_fd();
+        let options = format!(
+            "fd={raw_device},rootmode=40000,user_id={},group_id={},default_permissions,allow_other",
+            geteuid(),
+            getegid()
+        );
+        nix::mount::mount(
+            Some("nmz"),
+            &mountpoint,
+            Some("fuse.nmz"),
+            flags_of(&backing_path)?,
+            Some(&*options),
+        )
+        .with_context(|| format!("cannot mount on {}", mountpoint.display()))?;
+
+        let gate = Gate::new(orchestrator, config.node);
+        let inspector = Inspector::new(Arc::clone(&backing), gate, raw_device);
+        let session = Session::from_fd(inspector, device.into(), SessionACL::All, fuser::Config::default())
+            .inspect_err(|_| drop(unmount(&mountpoint)))
+            .context("the kernel refused the FUSE session")?;
+        thread::spawn(move || on_end(session.run()));
+        Ok(Self { backing, device: raw_device, mountpoint })
+    }
+
+    /// The descriptor that keeps the mount alive. A forked child must close it before it touches
+    /// the mount, or it could be left waiting for itself.
+    pub fn device(&self) -> RawFd {
+        self.device
+    }
+
+    pub fn unmount(&self) -> io::Result<()> {
+        unmount(&self.mountpoint)
+    }
+
+    /// Says so if the inspector itself made an operation fail.
+    pub fn trouble(&self) -> Option<String> {
+        self.backing.ran_out_of_descriptors().then(|| {
+            "the file inspector ran out of descriptors: it needs one for each file in use; raise `ulimit -Hn`".to_owned()
+        })
+    }
+}
+
+/// Detaches the mount even while it is in use.
+pub fn unmount(mountpoint: &Path) -> io::Result<()> {
+    Ok(nix::mount::umount2(mountpoint, MntFlags::MNT_DETACH)?)
+}
+
+fn folder(path: &Path) -> Result<PathBuf> {
+    let real = path.canonicalize().with_context(|| format!("cannot use the folder {}", path.display()))?;
+    ensure!(real.is_dir(), "{} is not a folder", path.display());
+    Ok(real)
+}
+
+/// The mount forbids what the backing folder's mount forbids.
+fn flags_of(backing: &Path) -> Result<MsFlags> {
+    let present = statvfs(backing)?.flags();
+    let pairs = [
+        (FsFlags::ST_RDONLY, MsFlags::MS_RDONLY),
+        (FsFlags::ST_NOSUID, MsFlags::MS_NOSUID),
+        (FsFlags::ST_NODEV, MsFlags::MS_NODEV),
+        (FsFlags::ST_NOEXEC, MsFlags::MS_NOEXEC),
+    ];
+    Ok(pairs.into_iter().filter(|(flag, _)| present.contains(*flag)).map(|(_, flag)| flag).collect())
+}

@@ -1,0 +1,115 @@
+//! What matters of a packet's headers.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
+
+/// Multicast listener and neighbour discovery are the kernel's own traffic, like ARP.
+const ICMPV6_HOUSEKEEPING: [RangeInclusive<u8>; 2] = [130..=137, 143..=143];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Direction {
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+}
+
+impl Direction {
+    pub fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Packet {
+    /// ICMP has port 0 at both ends.
+    pub direction: Direction,
+    pub protocol: Protocol,
+    /// Of the payload.
+    pub length: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Protocol {
+    Tcp(Segment),
+    Udp,
+    Icmp,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Segment {
+    pub sequence: u32,
+    pub syn: bool,
+    pub ack: bool,
+    pub fin: bool,
+    pub rst: bool,
+}
+
+impl Packet {
+    /// `start` is the first bytes of an IP packet of `full_length`. Returns `None` for a packet that
+    /// is no event: another protocol, a fragment, housekeeping.
+    pub fn parse(start: &[u8], full_length: usize) -> Option<Self> {
+        let sliced = LaxSlicedPacket::from_ip(start).ok()?;
+        let (from, to): (IpAddr, IpAddr) = match sliced.net? {
+            LaxNetSlice::Ipv4(ip) => {
+                (ip.header().source_addr().into(), ip.header().destination_addr().into())
+            }
+            LaxNetSlice::Ipv6(ip) => {
+                (ip.header().source_addr().into(), ip.header().destination_addr().into())
+            }
+            LaxNetSlice::Arp(_) => return None,
+        };
+        let (protocol, ports, copied_payload) = match sliced.transport? {
+            TransportSlice::Tcp(tcp) => {
+                let sequence = tcp.sequence_number();
+                let segment =
+                    Segment { sequence, syn: tcp.syn(), ack: tcp.ack(), fin: tcp.fin(), rst: tcp.rst() };
+                (Protocol::Tcp(segment), (tcp.source_port(), tcp.destination_port()), tcp.payload().len())
+            }
+            TransportSlice::Udp(udp) => {
+                (Protocol::Udp, (udp.source_port(), udp.destination_port()), udp.payload().len())
+            }
+            TransportSlice::Icmpv4(icmp) => (Protocol::Icmp, (0, 0), icmp.payload().len()),
+            TransportSlice::Icmpv6(icmp)
+                if !ICMPV6_HOUSEKEEPING.iter().any(|types| types.contains(&icmp.type_u8())) =>
+            {
+                (Protocol::Icmp, (0, 0), icmp.payload().len())
+            }
+            _ => return None,
+        };
+        let direction = Direction { from: (from, ports.0).into(), to: (to, ports.1).into() };
+        Some(Self {
+            direction,
+            protocol,
+            length: (copied_payload + full_length.saturating_sub(start.len())) as u32,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use etherparse::PacketBuilder;
+
+    use super::*;
+
+    #[test]
+    fn the_length_counts_what_was_not_copied() {
+        for length in [0, 1, 131, 132, 133, 1400, 60_000] {
+            let payload = vec![7; length];
+            let (mut tcp, mut udp) = (Vec::new(), Vec::new());
+            PacketBuilder::ipv6([1; 16], [2; 16], 9).tcp(5, 6, 77, 1).write(&mut tcp, &payload).unwrap();
+            PacketBuilder::ipv4([1; 4], [2; 4], 9).udp(5, 6).write(&mut udp, &payload).unwrap();
+            for bytes in [tcp, udp] {
+                let packet = Packet::parse(&bytes[..bytes.len().min(192)], bytes.len()).unwrap();
+                assert_eq!((packet.length as usize, packet.direction.to.port()), (length, 6));
+            }
+        }
+    }
+
+    #[test]
+    fn a_cut_header_is_no_event() {
+        let mut bytes = Vec::new();
+        PacketBuilder::ipv4([1; 4], [2; 4], 9).tcp(5, 6, 77, 1).write(&mut bytes, &[]).unwrap();
+        assert!((0..bytes.len()).all(|cut| Packet::parse(&bytes[..cut], bytes.len()).is_none()));
+    }
+}

@@ -1,0 +1,126 @@
+//! What a program is about to do, and the key that names it alike in every run.
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::words::named_enum;
+
+named_enum! {
+    /// The source of an event.
+    Layer {
+        Fs = "fs",
+        Net = "net",
+        Proc = "proc",
+        App = "app",
+        Log = "log",
+    }
+}
+
+named_enum! {
+    /// An operation. The names enter keys and failure files, so they never change.
+    Op {
+        Open = "open",
+        Create = "create",
+        Read = "read",
+        Write = "write",
+        Fsync = "fsync",
+        Truncate = "truncate",
+        Fallocate = "fallocate",
+        Setattr = "setattr",
+        Rename = "rename",
+        Link = "link",
+        Symlink = "symlink",
+        Unlink = "unlink",
+        Mkdir = "mkdir",
+        Rmdir = "rmdir",
+        Opendir = "opendir",
+        Connect = "connect",
+        Accept = "accept",
+        Send = "send",
+        Close = "close",
+        Reset = "reset",
+        Threads = "threads",
+        Call = "call",
+        Return = "return",
+        Log = "log",
+    }
+}
+
+impl Op {
+    pub fn layer(self) -> Layer {
+        use Op::*;
+        match self {
+            Open | Create | Read | Write | Fsync | Truncate | Fallocate | Setattr | Rename | Link
+            | Symlink | Unlink | Mkdir | Rmdir | Opendir => Layer::Fs,
+            Connect | Accept | Send | Close | Reset => Layer::Net,
+            Threads => Layer::Proc,
+            Call | Return => Layer::App,
+            Log => Layer::Log,
+        }
+    }
+}
+
+/// `node`, `op` and `target` are the event's class. No pid, ephemeral port, random file name or
+/// time may enter them; whatever differs between runs belongs in `detail`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event<'a> {
+    pub node: &'a str,
+    pub op: Op,
+    pub target: &'a str,
+    #[serde(borrow)]
+    pub detail: Detail<'a>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Detail<'a> {
+    File {
+        path: &'a str,
+        offset: u64,
+        length: u64,
+    },
+    /// `port` is that of the listening side, whichever way the packet travels.
+    Packet {
+        to: &'a str,
+        port: Option<u16>,
+        length: u32,
+    },
+    /// `millicores` is how much CPU time these threads may reserve between them.
+    ThreadSet {
+        threads: u16,
+        millicores: u32,
+    },
+    /// The function's name is the target.
+    Function,
+    Log {
+        line: &'a str,
+    },
+}
+
+impl Event<'_> {
+    pub(crate) fn class(&self, boot: bool) -> Class {
+        Class { boot, node: self.node.to_owned(), op: self.op, target: self.target.to_owned() }
+    }
+}
+
+/// Events that differ only in when they occur. Start-up has classes of its own, so that its
+/// varying length shifts no count in the workload.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Class {
+    pub boot: bool,
+    pub node: String,
+    pub op: Op,
+    pub target: String,
+}
+
+/// The `nth` event of a class, counted from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub class: u64,
+    pub nth: u64,
+}
+
+pub(crate) fn class_hash(boot: bool, node: &str, op: Op, target: &str) -> u64 {
+    [node, op.name(), target]
+        .iter()
+        .fold(u64::from(boot), |hash, part| xxh3_64_with_seed(part.as_bytes(), hash))
+}

@@ -1,0 +1,36 @@
+//! Decides the order of events. Inspectors describe what a program is about to do as an [`Event`];
+//! [`Rule`]s and a [`Policy`] choose an [`Action`]; the [`Scheduler`] turns that into an [`Outcome`],
+//! now or at a deadline.
+//!
+//! The scheduler has no clock and does no I/O. [`Local`] gives it both in this process and
+//! [`Remote`] reaches it in another; an inspector sees either as an [`Orchestrator`].
+
+mod action;
+mod dice;
+pub mod duration;
+mod event;
+mod local;
+mod orchestrator;
+pub mod policy;
+mod report;
+mod rule;
+mod rulebook;
+mod scheduler;
+mod sentence;
+mod socket;
+mod spin;
+mod threads;
+pub mod words;
+
+pub use action::{Action, Fault, Outcome};
+pub use dice::Dice;
+pub use event::{Class, Detail, Event, Key, Layer, Op};
+pub use local::Local;
+pub use orchestrator::{Answer, Orchestrator, Slot};
+pub use policy::Policy;
+pub use report::{Fired, Report, Seen, Tally};
+pub use rule::{Glob, Pattern, Rule, Trigger};
+pub use scheduler::{Decision, Phase, Scheduler, Ticket};
+pub use socket::{Remote, Server};
+pub use spin::Spinner;
+pub use threads::{Scheduling, ThreadPolicy};

@@ -1,0 +1,52 @@
+//! What an inspector sees of the core, in its own process or behind the socket.
+
+use parking_lot::MappedMutexGuard;
+use rustc_hash::FxHashMap;
+
+use crate::{Event, Outcome, Report, Ticket};
+
+pub trait Orchestrator: Send + Sync {
+    /// Asks what to do with an event. The caller's thread does the deciding where it can.
+    fn submit(&self, event: &Event<'_>) -> Answer<'_>;
+
+    /// Releases everything that is held, and lets later events pass.
+    fn calm(&self);
+
+    fn seed(&self) -> u64;
+
+    fn report(&self) -> Report;
+}
+
+#[must_use]
+pub enum Answer<'a> {
+    Now(Outcome),
+    Later(Slot<'a>),
+}
+
+impl Answer<'_> {
+    /// For callers to whom it costs nothing to treat both answers alike.
+    pub fn then(self, resume: impl FnOnce(Outcome) + Send + 'static) {
+        match self {
+            Self::Now(outcome) => resume(outcome),
+            Self::Later(slot) => slot.fill(resume),
+        }
+    }
+}
+
+pub(crate) type Resume = Box<dyn FnOnce(Outcome) + Send>;
+pub(crate) type Waiting = FxHashMap<Ticket, Resume>;
+
+/// The place for what continues a held event. It keeps the orchestrator locked, so that the release
+/// cannot come first: fill it at once.
+#[must_use]
+pub struct Slot<'a> {
+    pub(crate) waiting: MappedMutexGuard<'a, Waiting>,
+    pub(crate) ticket: Ticket,
+}
+
+impl Slot<'_> {
+    /// `resume` runs once, on another thread, in the order of release. Later releases wait for it.
+    pub fn fill(mut self, resume: impl FnOnce(Outcome) + Send + 'static) {
+        self.waiting.insert(self.ticket, Box::new(resume));
+    }
+}

@@ -1,0 +1,107 @@
+//! Policies decide the events that no rule decides.
+
+mod auto;
+mod planner;
+mod random;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use auto::Auto;
+pub use planner::Planner;
+pub use random::{Delay, Random};
+
+use crate::words::named_enum;
+use crate::{Action, Dice, Event, Fault, Key, Layer, ThreadPolicy};
+
+pub trait Policy: Send {
+    /// Called for one event at a time, in the order of arrival. Every inspector waits meanwhile, so
+    /// it must not block. The action must [apply to](Action::applies_to) the event's layer.
+    fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action;
+}
+
+/// Where in the run an event stands.
+#[derive(Clone, Copy)]
+pub struct Moment {
+    pub seed: u64,
+    pub key: Key,
+    /// The nodes are still starting.
+    pub boot: bool,
+    pub now: Duration,
+}
+
+impl Moment {
+    /// The same for this event in every run with this seed.
+    pub fn dice(&self) -> Dice {
+        Dice::for_event(self.seed, self.key)
+    }
+}
+
+/// Reorders nothing.
+pub struct Dumb;
+
+impl Policy for Dumb {
+    fn decide(&mut self, _: &Event<'_>, _: Moment) -> Action {
+        Action::Accept
+    }
+}
+
+impl Policy for ThreadPolicy {
+    fn decide(&mut self, event: &Event<'_>, _: Moment) -> Action {
+        if event.op.layer() == Layer::Proc { Action::Schedule(*self) } else { Action::Accept }
+    }
+}
+
+named_enum! {
+    Name {
+        Auto = "auto",
+        Dumb = "dumb",
+        Random = "random",
+        Mild = "mild",
+        Extreme = "extreme",
+        Dirichlet = "dirichlet",
+    }
+}
+
+/// A built-in policy and its settings.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Choice {
+    Auto,
+    Dumb,
+    Random { delay: Delay, fault_rate: f64 },
+    Threads(ThreadPolicy),
+}
+
+/// The faults that a policy may inject.
+#[derive(Clone, Debug, Default)]
+pub struct Allowed {
+    pub faults: Vec<Fault>,
+    pub during_boot: bool,
+}
+
+impl Allowed {
+    fn fault(&self, layer: Layer, boot: bool) -> Option<Action> {
+        Fault::fitting(&self.faults, layer).filter(|_| self.during_boot || !boot)
+    }
+}
+
+impl Choice {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => Name::Auto.name(),
+            Self::Dumb => Name::Dumb.name(),
+            Self::Random { .. } => Name::Random.name(),
+            Self::Threads(policy) => policy.name(),
+        }
+    }
+
+    pub fn build(self, allowed: Allowed) -> Box<dyn Policy> {
+        match self {
+            Self::Auto => Box::new(Auto::default()),
+            Self::Dumb => Box::new(Dumb),
+            Self::Random { delay, fault_rate } => Box::new(Random { delay, fault_rate, allowed }),
+            Self::Threads(policy) => Box::new(policy),
+        }
+    }
+}

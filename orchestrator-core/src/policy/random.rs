@@ -1,0 +1,59 @@
+//! Delays every event, each independently, so that delays overlap and do not add up.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Allowed, Moment, Policy};
+use crate::{Action, Event, Layer, ThreadPolicy, duration};
+
+/// Written `5ms` or `1ms..20ms`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Delay {
+    shortest: Duration,
+    longest: Duration,
+}
+
+impl Delay {
+    pub const NONE: Self = Self { shortest: Duration::ZERO, longest: Duration::ZERO };
+    pub const DEFAULT: Self = Self { shortest: Duration::ZERO, longest: Duration::from_millis(5) };
+}
+
+impl FromStr for Delay {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (shortest, longest) = text.split_once("..").unwrap_or((text, text));
+        let delay = Self { shortest: duration::parse(shortest)?, longest: duration::parse(longest)? };
+        if delay.shortest > delay.longest {
+            return Err(format!("the shorter delay goes first: {longest}..{shortest}"));
+        }
+        Ok(delay)
+    }
+}
+
+pub struct Random {
+    pub delay: Delay,
+    pub fault_rate: f64,
+    pub allowed: Allowed,
+}
+
+impl Policy for Random {
+    fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action {
+        let layer = event.op.layer();
+        match layer {
+            Layer::Proc => return Action::Schedule(ThreadPolicy::Mild),
+            Layer::Log => return Action::Accept,
+            Layer::Fs | Layer::Net | Layer::App => {}
+        }
+        let mut dice = moment.dice();
+        let delay = dice.between(self.delay.shortest, self.delay.longest);
+        if dice.chance(self.fault_rate)
+            && let Some(fault) = self.allowed.fault(layer, moment.boot)
+        {
+            return fault;
+        }
+        if delay.is_zero() { Action::Accept } else { Action::Hold(delay) }
+    }
+}

@@ -1,0 +1,91 @@
+//! What the scheduler saw and did.
+
+use std::fmt;
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+use crate::words::count;
+use crate::{Class, Layer, Outcome, Rule};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub tally: Tally,
+    /// Sorted by class.
+    pub classes: Vec<Seen>,
+    /// The rules given, in their order, whether they fired or not.
+    pub rules: Vec<Fired>,
+    /// The policy's decisions as rules, if the scheduler was recording.
+    pub decisions: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seen {
+    pub class: Class,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fired {
+    pub rule: Rule,
+    pub times: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    events: [u64; Layer::ALL.len()],
+    pub held: u64,
+    pub failed: u64,
+    pub rescheduled: u64,
+}
+
+impl Tally {
+    pub fn events(&self, layer: Layer) -> u64 {
+        self.events[layer as usize]
+    }
+
+    pub(crate) fn count_event(&mut self, layer: Layer) {
+        self.events[layer as usize] += 1;
+    }
+
+    pub(crate) fn count_outcome(&mut self, outcome: &Outcome) {
+        match outcome {
+            Outcome::Proceed => {}
+            Outcome::Fail => self.failed += 1,
+            Outcome::Schedule(_) => self.rescheduled += 1,
+        }
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        for (mine, theirs) in self.events.iter_mut().zip(other.events) {
+            *mine += theirs;
+        }
+        self.held += other.held;
+        self.failed += other.failed;
+        self.rescheduled += other.rescheduled;
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let nouns = [
+            (Layer::Fs, "file operation"),
+            (Layer::Net, "packet"),
+            (Layer::Proc, "thread scan"),
+            (Layer::App, "call"),
+        ];
+        let seen: Vec<String> = (nouns.into_iter().filter(|(layer, _)| self.events(*layer) > 0))
+            .map(|(layer, noun)| count(self.events(layer), noun))
+            .collect();
+        if seen.is_empty() {
+            return f.write_str("saw no events");
+        }
+        write!(f, "saw {}; held {}, failed {}", seen.join(", "), self.held, self.failed)?;
+        if self.events(Layer::Proc) > 0 {
+            write!(f, ", rescheduled {}", self.rescheduled)?;
+        }
+        Ok(())
+    }
+}

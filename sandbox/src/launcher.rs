@@ -1,0 +1,77 @@
+//! Starting the user's commands as if nmz were not there.
+
+use std::ffi::{CString, OsStr};
+use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::SigSet;
+use nix::unistd::{Pid, chdir, chown};
+
+use crate::{Host, Invoker};
+
+pub struct Launcher {
+    invoker: Option<Invoker>,
+    open_file_limits: (u64, u64),
+    withheld: Vec<RawFd>,
+}
+
+impl Launcher {
+    /// Also raises this process's limit of open files. Commands get the old limit.
+    pub fn new() -> Result<Self> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
+        Ok(Self { invoker: Invoker::find()?, open_file_limits: (soft, hard), withheld: Vec::new() })
+    }
+
+    /// Has children close `descriptor` at once, and not only when `exec` succeeds.
+    pub fn withhold(&mut self, descriptor: RawFd) {
+        self.withheld.push(descriptor);
+    }
+
+    /// Makes a folder that belongs to the user whom commands run as.
+    pub fn make_folder(&self, path: &Path) -> Result<()> {
+        std::fs::create_dir_all(path).with_context(|| format!("cannot make {}", path.display()))?;
+        if let Some(invoker) = &self.invoker {
+            chown(path, Some(invoker.uid), Some(invoker.gid))?;
+        }
+        Ok(())
+    }
+
+    /// Starts `command` in `folder`, which must be absolute: an inherited working directory would
+    /// bypass a mount made over it. The caller reaps the child.
+    pub fn spawn(&self, mut command: Command, folder: &Path, host: Option<&Host>) -> Result<Pid> {
+        if let Some(invoker) = &self.invoker {
+            invoker.describe_to(&mut command);
+        }
+        command.env("PWD", folder);
+        let folder = CString::new(folder.as_os_str().as_bytes())?;
+        let (invoker, withheld, host) = (self.invoker.clone(), self.withheld.clone(), host.cloned());
+        let (soft, hard) = self.open_file_limits;
+        let prepare = move || {
+            for descriptor in &withheld {
+                // SAFETY: the child never uses or drops its copy of the owner.
+                unsafe { libc::close(*descriptor) };
+            }
+            host.iter().try_for_each(Host::enter)?;
+            SigSet::empty().thread_set_mask()?;
+            setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
+            invoker.iter().try_for_each(Invoker::become_for_good)?;
+            Ok(chdir(&*folder)?)
+        };
+        // SAFETY: `prepare` makes system calls only, and neither allocates nor locks.
+        let child = unsafe { command.pre_exec(prepare) }.spawn();
+        let child = child.with_context(|| format!("cannot run `{}`", command.get_program().display()))?;
+        Ok(Pid::from_raw(child.id() as i32))
+    }
+
+    pub fn shell(script: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("sh");
+        command.arg("-c").arg(script);
+        command
+    }
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    nmz::main(nmz::commands::nmz::execute)
+}

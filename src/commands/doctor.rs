@@ -1,0 +1,103 @@
+//! `nmz doctor`: tries each ability for real, in namespaces that then vanish.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use inspector_fs::{Mount, Ownership};
+use inspector_net::Traffic;
+use orchestrator_core::policy::Dumb;
+use orchestrator_core::{Layer, Local, Orchestrator, Scheduler, ThreadPolicy};
+use sandbox::privileges::{Ability, require};
+use sandbox::{Launcher, Network, Router};
+
+type Probe = fn() -> Result<()>;
+
+const NAMESPACES: &str = "private namespaces";
+const CHECKS: [(&str, Ability, Probe); 5] = [
+    ("files (FUSE)", Ability::Files, files),
+    ("packets (NFQUEUE)", Ability::Network, packets),
+    ("hosts (veth)", Ability::Network, || Router::new()?.add_host("probe").map(drop)),
+    ("threads: auto, mild", Ability::Threads, || threads(ThreadPolicy::Mild)),
+    ("threads: real-time", Ability::Threads, || {
+        threads(ThreadPolicy::Extreme).and(threads(ThreadPolicy::Dirichlet))
+    }),
+];
+
+/// Exits 1 if anything is missing.
+pub fn execute() -> Result<u8> {
+    let isolated = require(&[Ability::Namespaces, Ability::Network])
+        .and_then(|()| sandbox::isolated(Network::Private, |entered| examine(&entered.map(drop))));
+    Ok(isolated.map_or_else(|error| examine(&Err(error)), sandbox::exit_code))
+}
+
+fn examine(namespaces: &Result<()>) -> u8 {
+    let mut healthy = print(NAMESPACES, namespaces);
+    for (name, ability, probe) in CHECKS {
+        let result = require(&[ability]).and_then(|()| {
+            ensure!(namespaces.is_ok(), "not tried without {NAMESPACES}");
+            probe()
+        });
+        healthy &= print(name, &result);
+    }
+    u8::from(!healthy)
+}
+
+fn print(name: &str, result: &Result<()>) -> bool {
+    let _ = match result {
+        Ok(()) => writeln!(io::stdout(), "ok       {name}"),
+        Err(error) => writeln!(io::stdout(), "missing  {name}: {error:#}"),
+    };
+    result.is_ok()
+}
+
+fn quiet_core() -> Arc<dyn Orchestrator> {
+    Arc::new(Local::start(Scheduler::new(0, Box::new(Dumb), Vec::new()), drop))
+}
+
+fn files() -> Result<()> {
+    File::options().read(true).write(true).open("/dev/fuse").context(
+        "cannot open /dev/fuse; run `modprobe fuse`, or start the container with --device /dev/fuse",
+    )?;
+    let folder = std::env::temp_dir();
+    let (node, prefix) = (String::new(), String::new());
+    let config = inspector_fs::Config {
+        backing: folder.clone(),
+        mountpoint: folder,
+        node,
+        prefix,
+        ownership: Ownership::Scratch,
+    };
+    Ok(Mount::new(config, quiet_core(), drop)?.unmount()?)
+}
+
+fn packets() -> Result<()> {
+    let core = quiet_core();
+    let config = inspector_net::Config { queue: 0, hosts: Vec::new(), node: String::new() };
+    let inspector = inspector_net::Inspector::start(config, core.clone())?;
+    inspector_net::divert(Traffic::Local, 0)?;
+    let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
+    socket.set_read_timeout(Some(std::time::Duration::from_secs(5)))?;
+    socket.send_to(b"?", socket.local_addr()?)?;
+    socket.recv(&mut [0]).context("a queued packet did not arrive")?;
+    ensure!(core.report().tally.events(Layer::Net) > 0, "a packet bypassed the queue");
+    inspector.finish()
+}
+
+fn threads(policy: ThreadPolicy) -> Result<()> {
+    // `cat` waits on the pipe, and ends when it is closed.
+    let (input, keep_waiting) = io::pipe()?;
+    let mut waiter = std::process::Command::new("cat");
+    waiter.stdin(input);
+    let waiter = Launcher::new()?.spawn(waiter, "/".as_ref(), None)?.as_raw();
+
+    let core = Arc::new(Local::start(Scheduler::new(0, Box::new(policy), Vec::new()), drop));
+    let config =
+        inspector_proc::Config { node: String::new(), roots: Box::new(move || vec![waiter]), sharers: 1 };
+    // The inspector makes its first scan even when it is stopped at once.
+    let refusals = inspector_proc::Inspector::start(config, core, || ())?.finish();
+    drop(keep_waiting);
+    ensure!(refusals.is_empty(), "{policy}: {}", refusals.join("; "));
+    Ok(())
+}

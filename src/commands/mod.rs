@@ -1,0 +1,8 @@
+//! One module for each program. Each `execute` returns the exit code.
+
+mod doctor;
+pub mod fs;
+pub mod net;
+pub mod nmz;
+pub mod proc;
+mod run;

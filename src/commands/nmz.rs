@@ -1,0 +1,57 @@
+//! `nmz`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+use orchestrator_core::Server;
+use sandbox::Signals;
+
+use super::{doctor, run};
+use crate::options::CoreOptions;
+use crate::session::Session;
+
+/// Finds the timing and crash bugs of unmodified Linux programs
+#[derive(Parser)]
+#[command(name = "nmz", version)]
+pub enum Arguments {
+    Run(run::Run),
+    Replay(run::Replay),
+    Serve(Serve),
+    /// Says what this machine permits, and how to get the rest
+    Doctor,
+    #[command(name = campaign::run::SUBCOMMAND, hide = true)]
+    OneRun,
+}
+
+/// Decides for inspectors in other processes, so that they share one order
+#[derive(Args)]
+#[command(after_help = "Example:
+  nmz serve --socket /tmp/nmz.sock --delay 0ms..5ms &
+  sudo nmz-fs run --orchestrator /tmp/nmz.sock --dir data -- ./server")]
+pub struct Serve {
+    /// Where to listen. Only this user and root can connect
+    #[arg(long, value_name = "PATH", default_value = "nmz.sock")]
+    socket: PathBuf,
+    #[command(flatten)]
+    core: CoreOptions,
+}
+
+pub fn execute(arguments: Arguments) -> Result<u8> {
+    match arguments {
+        Arguments::Run(arguments) => run::run(arguments),
+        Arguments::Replay(arguments) => run::replay(arguments),
+        Arguments::Serve(arguments) => serve(&arguments),
+        Arguments::Doctor => doctor::execute(),
+        Arguments::OneRun => campaign::run::serve(),
+    }
+}
+
+fn serve(arguments: &Serve) -> Result<u8> {
+    Session::local(Signals::take_over()?, String::new(), &arguments.core)?.conduct(|session| {
+        let _server = Server::start(&arguments.socket, session.orchestrator.clone())?;
+        log::info!("listening on {}", arguments.socket.display());
+        session.await_stop();
+        Ok(0)
+    })
+}

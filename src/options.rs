@@ -1,0 +1,90 @@
+//! Options that several commands share.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use orchestrator_core::ThreadPolicy;
+use orchestrator_core::policy::{Choice, Delay, Name};
+
+#[derive(Args)]
+#[command(next_help_heading = "Policy")]
+pub struct PolicyOptions {
+    /// How events are disturbed [default: auto]
+    #[arg(long, value_parser = one_of(Name::ALL, Name::name))]
+    policy: Option<Name>,
+    /// Makes the same choices as an earlier start with this seed [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Delays every event by 5ms, or by 1ms..20ms. Selects the random policy
+    #[arg(long)]
+    delay: Option<Delay>,
+    /// Fails this share of file operations and packets, from 0 to 1. Selects the random policy
+    #[arg(long, value_name = "P", value_parser = probability)]
+    pub fault_rate: Option<f64>,
+}
+
+impl PolicyOptions {
+    pub fn seed(&self, from_file: Option<u64>) -> u64 {
+        self.seed.or(from_file).unwrap_or_else(|| fastrand::u32(..).into())
+    }
+
+    pub fn choice(&self) -> Result<Choice> {
+        let random = |default| Choice::Random {
+            delay: self.delay.unwrap_or(default),
+            fault_rate: self.fault_rate.unwrap_or(0.0),
+        };
+        let tuned = self.delay.is_some() || self.fault_rate.is_some();
+        Ok(match self.policy {
+            Some(Name::Random) => random(Delay::DEFAULT),
+            None if tuned => random(Delay::NONE),
+            Some(other) if tuned => {
+                bail!("--delay and --fault-rate belong to the random policy; leave out --policy {other}")
+            }
+            None | Some(Name::Auto) => Choice::Auto,
+            Some(Name::Dumb) => Choice::Dumb,
+            Some(Name::Mild) => Choice::Threads(ThreadPolicy::Mild),
+            Some(Name::Extreme) => Choice::Threads(ThreadPolicy::Extreme),
+            Some(Name::Dirichlet) => Choice::Threads(ThreadPolicy::Dirichlet),
+        })
+    }
+}
+
+/// For an orchestrator that stands alone, outside a campaign.
+#[derive(Args)]
+pub struct CoreOptions {
+    #[command(flatten)]
+    pub policy: PolicyOptions,
+    /// A TOML file of [[rule]] entries, which come before the policy
+    #[arg(long, value_name = "FILE")]
+    pub rules: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct InspectorOptions {
+    #[command(flatten)]
+    pub core: CoreOptions,
+    /// Leaves all decisions to the `nmz serve` at this socket
+    #[arg(long, value_name = "SOCKET", conflicts_with_all = ["policy", "seed", "delay", "fault_rate", "rules"])]
+    pub orchestrator: Option<PathBuf>,
+    /// The node that events belong to in rules [default: fs, net or proc]
+    #[arg(long, value_name = "NAME")]
+    pub entity: Option<String>,
+}
+
+/// Parses one of `values`, and lists them in the help.
+pub fn one_of<T>(values: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T>
+where
+    T: Copy + Send + Sync + FromStr<Err = String> + 'static,
+{
+    PossibleValuesParser::new(values.iter().copied().map(name)).try_map(|text| text.parse())
+}
+
+fn probability(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|value| (0.0..=1.0).contains(value))
+        .ok_or("expected a number from 0 to 1, such as 0.01")
+}

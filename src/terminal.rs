@@ -1,0 +1,189 @@
+//! How a campaign reads: the progress bar, the findings, the summary and its JSON.
+
+use std::fmt::{self, Write};
+use std::io::{self, IsTerminal};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use campaign::{FAILURE_FILE, Finding, Log, Mode, Observer, Scenario, Summary};
+use indicatif::{ProgressBar, ProgressStyle};
+use orchestrator_core::Layer;
+use orchestrator_core::duration::brief;
+use orchestrator_core::words::count;
+use serde_json::{Value, json};
+
+/// Where there is no terminal for a bar, a line is logged this often.
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
+const SHOWN_FINDINGS: usize = 3;
+
+pub struct Progress {
+    bar: ProgressBar,
+    last_line: Mutex<Instant>,
+}
+
+impl Progress {
+    pub fn new(runs: Option<u64>) -> Self {
+        let (bar, template) = match runs {
+            Some(runs) => (ProgressBar::new(runs), "{elapsed:>4} [{bar:30}] {pos}/{len} runs{msg}"),
+            None => (ProgressBar::no_length(), "{elapsed:>4} {spinner} {pos} runs{msg}"),
+        };
+        bar.set_style(
+            ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> "),
+        );
+        if io::stderr().is_terminal() {
+            bar.enable_steady_tick(Duration::from_millis(200));
+        }
+        Self { bar, last_line: Mutex::new(Instant::now()) }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+impl Observer for Progress {
+    fn progress(&self, summary: &Summary) {
+        self.bar.set_position(summary.runs());
+        self.bar.set_message(format!(", {} failed", summary.failures.len()));
+        let mut last_line = self.last_line.lock().expect("a panic ends the process");
+        if self.bar.is_hidden() && last_line.elapsed() >= LINE_INTERVAL {
+            *last_line = Instant::now();
+            log::info!("{} so far, {} failed", count(summary.runs(), "run"), summary.failures.len());
+        }
+    }
+
+    fn notice(&self, text: &str, log: Option<&Log>) {
+        let output = log.map(|log| format!("\n{}", quote(log))).unwrap_or_default();
+        self.bar.suspend(|| log::warn!("{text}{}", output.trim_end()));
+    }
+}
+
+/// The program's output, with the control characters that could drive a terminal made harmless.
+fn quote(log: &Log) -> String {
+    let lines = log.text.lines().map(|line| line.replace(|c: char| c.is_control() && c != '\t', "·"));
+    lines.fold(format!("  {}.log ends:\n", log.name), |text, line| text + "    " + &line + "\n")
+}
+
+pub fn describe(summary: &Summary, scenario: &Scenario, mode: Mode, seed: u64) -> Result<String, fmt::Error> {
+    let mut text = String::new();
+    if summary.broken {
+        describe_broken(&mut text, summary, scenario)?;
+        return Ok(text);
+    }
+    for (findings, verb) in [(&summary.failures, "failed"), (&summary.errors, "could not be judged")] {
+        let shown = if mode == Mode::Replay { 1 } else { SHOWN_FINDINGS };
+        for finding in findings.iter().take(shown) {
+            writeln!(text, "run {} {verb} after {}: {}", finding.run, brief(finding.after), finding.reason)?;
+            describe_finding(&mut text, finding, verb == "failed")?;
+        }
+        if findings.len() > shown {
+            writeln!(text, "and {} more {verb}\n", findings.len() - shown)?;
+        }
+    }
+
+    write!(text, "{} in {}: ", count(summary.runs(), "run"), brief(summary.elapsed))?;
+    write!(text, "{} passed, {} failed", summary.passed, summary.failures.len())?;
+    if !summary.errors.is_empty() {
+        write!(text, ", {}", count(summary.errors.len() as u64, "error"))?;
+    }
+    writeln!(text, " (seed {seed})\n{}", summary.tally)?;
+    if summary.passed > 0 || !summary.failures.is_empty() {
+        describe_silence(&mut text, summary, scenario)?;
+    }
+    Ok(text)
+}
+
+fn describe_finding(text: &mut String, finding: &Finding, failed: bool) -> fmt::Result {
+    let (rules, total) = &finding.rules;
+    if failed {
+        writeln!(
+            text,
+            "  {}",
+            if rules.is_empty() { "nothing was disturbed in this run" } else { "what nmz did:" }
+        )?;
+        for (number, rule) in (1..).zip(rules) {
+            writeln!(text, "    {number}. {rule}")?;
+        }
+        if *total > rules.len() {
+            writeln!(text, "    and {} more", total - rules.len())?;
+        }
+    }
+    text.extend(finding.witness.as_ref().map(quote));
+    if failed {
+        writeln!(text, "  logs:   {}", finding.folder.display())?;
+        writeln!(text, "  replay: nmz replay {}", finding.folder.join(FAILURE_FILE).display())?;
+    }
+    writeln!(text)
+}
+
+fn describe_broken(text: &mut String, summary: &Summary, scenario: &Scenario) -> fmt::Result {
+    let Some(last) = summary.failures.last() else { return Ok(()) };
+    let runs = summary.failures.len();
+    writeln!(
+        text,
+        "this is broken, not flaky: it failed all {runs} undisturbed runs. The last time, {}",
+        last.reason
+    )?;
+    if let Some(log) = &last.witness {
+        writeln!(text, "{}  logs: {}", quote(log), last.folder.display())?;
+    }
+    if scenario.is_bare() && !scenario.host_network {
+        writeln!(
+            text,
+            "It runs in a private network that reaches nothing outside. If it needs more, pass --host-network."
+        )?;
+    }
+    Ok(())
+}
+
+fn describe_silence(text: &mut String, summary: &Summary, scenario: &Scenario) -> fmt::Result {
+    for layer in scenario.layers().filter(|layer| summary.tally.events(*layer) == 0) {
+        let why = match (layer, scenario.is_bare()) {
+            (Layer::Fs, true) => "only $TMPDIR and folders named with --dir are inspected",
+            (Layer::Fs, false) => "only each node's $NMZ_DATA is inspected",
+            (Layer::Net, true) => "nothing was sent over loopback",
+            (Layer::Net, false) => "only packets between hosts are inspected",
+            _ => "the program ended before its threads were scanned",
+        };
+        writeln!(text, "no {layer} events: {why}")?;
+    }
+    if summary.disturbed_runs == 0 {
+        return if summary.failures.is_empty() {
+            writeln!(text, "no run was disturbed: the first ones never are")
+        } else {
+            Ok(())
+        };
+    }
+    for rule in summary.idle_rules.iter().take(10) {
+        writeln!(text, "this rule never fired: {rule}")?;
+    }
+    if summary.idle_rules.len() > 10 {
+        writeln!(text, "nor did {} more", summary.idle_rules.len() - 10)?;
+    }
+    Ok(())
+}
+
+pub fn json(summary: &Summary, seed: u64) -> Value {
+    let finding = |finding: &Finding| json!({"run": finding.run.to_string(), "attempt": finding.attempt, "reason": finding.reason});
+    let failure = |failure: &Finding| {
+        let mut object = finding(failure);
+        object["file"] = failure.folder.join(FAILURE_FILE).to_string_lossy().into();
+        object
+    };
+    let events = |layer| summary.tally.events(layer);
+    json!({
+        "runs": summary.runs(),
+        "passed": summary.passed,
+        "failed": summary.failures.len(),
+        "errors": summary.errors.len(),
+        "broken": summary.broken,
+        "seconds": summary.elapsed.as_secs_f64(),
+        "cpu_seconds": summary.cpu.as_secs_f64(),
+        "seed": seed,
+        "events": {"fs": events(Layer::Fs), "net": events(Layer::Net), "proc": events(Layer::Proc)},
+        "failures": summary.failures.iter().map(failure).collect::<Value>(),
+        "error_runs": summary.errors.iter().map(finding).collect::<Value>(),
+    })
+}
