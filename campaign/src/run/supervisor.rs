@@ -275,7 +275,7 @@ impl Supervisor<'_> {
             Some(Message::ChildEnded) => self.reap()?,
             Some(Message::Ready(place)) => self.logged_ready.push(place),
             Some(Message::Shell(script)) => {
-                drop(self.spawn(self.stage.client(), "rules", Launcher::shell(script), None)?)
+                self.spawn(self.stage.client(), "rules", Launcher::shell(script), None)?;
             }
             Some(Message::Cancel) => return Err(Stop::Cancelled),
             None => {}

@@ -1,0 +1,187 @@
+//! What nmz costs, beside no interception and beside bindfs. `scripts/bench` runs it as root in
+//! private namespaces. Arguments select sections; it exits 1 if a goal is missed.
+
+mod loads;
+
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use orchestrator_core::policy::{Allowed, Choice, Delay};
+use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Remote, Scheduler, Server};
+use serde_json::Value;
+
+/// Contenders take turns, and the median of this many turns counts.
+const ROUNDS: usize = 5;
+const HUNTS: u64 = 20;
+const NMZ: &str = env!("CARGO_BIN_EXE_nmz");
+
+type Section = fn(&Path) -> bool;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    if let [mode, load] = &arguments[..]
+        && mode == "load"
+    {
+        println!("{}", loads::run(load));
+        return ExitCode::SUCCESS;
+    }
+    let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
+    let sections: [(&str, Section); 6] =
+        [("core", core), ("fs", files), ("net", packets), ("proc", threads), ("run", runs), ("hunt", hunt)];
+    let chosen = sections.iter().filter(|(name, _)| arguments.is_empty() || arguments.iter().any(|wanted| wanted == name));
+    let missed = chosen.filter(|(_, section)| !section(scratch.path())).count();
+    ExitCode::from(u8::from(missed > 0))
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn medians<const N: usize>(contenders: [&dyn Fn() -> f64; N]) -> [f64; N] {
+    let rounds: Vec<[f64; N]> = (0..ROUNDS).map(|_| contenders.map(|measure| measure())).collect();
+    std::array::from_fn(|index| median(rounds.iter().map(|round| round[index]).collect()))
+}
+
+/// Runs a load in `folder`, inside the command `wrapper` if there is one.
+fn measure(wrapper: &[&str], folder: &Path, load: &str) -> f64 {
+    let own_path = env::current_exe().unwrap();
+    let line = [wrapper, &[own_path.to_str().unwrap(), "load", load]].concat();
+    let output = Command::new(line[0]).args(&line[1..]).current_dir(folder).output().unwrap();
+    assert!(output.status.success(), "{line:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).trim().parse().unwrap()
+}
+
+/// Ends a line of the table, and returns whether `value` meets the goal, if there is one.
+fn judge(value: f64, goal: Option<f64>) -> bool {
+    let met = goal.is_none_or(|goal| value >= goal);
+    println!("{}", goal.map_or(String::new(), |goal| format!("   goal {goal}: {}", if met { "met" } else { "MISSED" })));
+    met
+}
+
+fn core(scratch: &Path) -> bool {
+    const BATCH: usize = 1000;
+    let paths: Vec<String> = (0..BATCH).map(|number| format!("member/wal/segment-{number}.wal")).collect();
+    let events = paths.iter().map(|path| Event { node: "db1", op: Op::Write, target: path, detail: Detail::File { path, offset: 0, length: 1 } });
+    let events: Vec<Event> = events.collect();
+    let scheduler = |policy: Choice| Scheduler::new(1, policy.build(Allowed::default()), Vec::new());
+    let alone = |policy| {
+        let (mut scheduler, mut now) = (scheduler(policy), Duration::ZERO);
+        loads::rate(|_| {
+            for event in &events {
+                now += Duration::from_micros(10);
+                std::hint::black_box(scheduler.decide(event, now));
+                while scheduler.pop_due(now).is_some() {}
+            }
+        })
+    };
+    let through = |orchestrator: &dyn Orchestrator| {
+        let (answer, answers) = crossbeam_channel::unbounded();
+        loads::rate(|_| {
+            for event in &events {
+                let answer = answer.clone();
+                orchestrator.submit(event).then(move |outcome| answer.send(outcome).unwrap());
+            }
+            answers.iter().take(BATCH).for_each(drop);
+        })
+    };
+    let (local, socket) = (Arc::new(Local::start(scheduler(Choice::Dumb), drop)), scratch.join("socket"));
+    let _server = Server::start(&socket, local.clone()).unwrap();
+    let remote = Remote::connect(&socket).unwrap();
+
+    let random = Choice::Random { delay: Delay::DEFAULT, fault_rate: 0.0 };
+    let rates = medians([&|| alone(Choice::Dumb), &|| alone(Choice::Auto), &|| alone(random), &|| through(&*local), &|| through(&remote)]);
+    let names = ["alone, dumb", "alone, auto", "alone, random", "with lock and clock, dumb", "over the socket, dumb"];
+    println!("\n{:28}{:>10}", "core, million events/s", "nmz");
+    let rows = names.into_iter().zip(rates).map(|(name, batches)| {
+        let millions = batches * BATCH as f64 / 1e6;
+        print!("{name:28}{millions:10.2}");
+        judge(millions, (name == "alone, dumb").then_some(3.0))
+    });
+    rows.filter(|met| !met).count() == 0
+}
+
+fn files(scratch: &Path) -> bool {
+    let (backing, bound) = (scratch.join("backing"), scratch.join("bindfs"));
+    [&backing, &bound].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    assert!(Command::new("bindfs").args([&backing, &bound]).status().expect("bindfs is not installed").success());
+    let nmz_fs = [env!("CARGO_BIN_EXE_nmz-fs"), "run", "--policy", "dumb", "--dir", ".", "--"];
+
+    println!("\n{:28}{:>10}{:>10}{:>10}{:>10}{:>10}", "files on tmpfs, per second", "native", "bindfs", "nmz-fs", "/ native", "/ bindfs");
+    let rows = ["4 KiB write", "4 KiB write + fsync", "4 KiB read", "1 MiB write", "create, stat, unlink"].map(|load| {
+        let [native, bindfs, nmz] =
+            medians([&|| measure(&[], &backing, load), &|| measure(&[], &bound, load), &|| measure(&nmz_fs, &backing, load)]);
+        print!("{load:28}{native:10.0}{bindfs:10.0}{nmz:10.0}{:10.2}{:10.2}", nmz / native, nmz / bindfs);
+        judge(nmz / bindfs, (load == "4 KiB write").then_some(3.0))
+    });
+    inspector_fs::unmount(&bound).unwrap();
+    rows.iter().all(|met| *met)
+}
+
+fn beside_native(title: &str, wrapper: &[&str], folder: &Path, loads: &[(&str, Option<f64>)]) -> bool {
+    println!("\n{title:28}{:>10}{:>10}{:>10}", "native", "nmz", "/ native");
+    let rows = loads.iter().map(|(load, goal)| {
+        let [native, nmz] = medians([&|| measure(&[], folder, load), &|| measure(wrapper, folder, load)]);
+        print!("{load:28}{native:10.0}{nmz:10.0}{:10.2}", nmz / native);
+        judge(nmz / native, *goal)
+    });
+    rows.filter(|met| !met).count() == 0
+}
+
+fn packets(scratch: &Path) -> bool {
+    let loads = [
+        ("TCP round trip", Some(0.8)),
+        ("TCP stream, 128 KiB write", Some(0.5)),
+        ("TCP round trip, 8 clients", None),
+        ("UDP round trip", None),
+    ];
+    beside_native("loopback, per second", &[env!("CARGO_BIN_EXE_nmz-net"), "run", "--policy", "dumb", "--"], scratch, &loads)
+}
+
+fn threads(scratch: &Path) -> bool {
+    let loads = [("lock, 8 threads", None), ("lock, 8 of 500 threads", None)];
+    beside_native("threads (mild), per second", &[env!("CARGO_BIN_EXE_nmz-proc"), "run", "--policy", "mild", "--"], scratch, &loads)
+}
+
+fn campaign(folder: &Path, arguments: &[&str]) -> Value {
+    let output = Command::new(NMZ).args(["run", "--json"]).args(arguments).current_dir(folder).output().unwrap();
+    assert_ne!(output.status.code(), Some(2), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn runs(scratch: &Path) -> bool {
+    let cluster = "workload = 'true'\n[[node]]\nname = 'n'\ncount = 3\ncommand = 'exec sleep 60'\n";
+    fs::write(scratch.join("nmz.toml"), cluster).unwrap();
+    let each = |target: &[&str]| {
+        let summary = campaign(scratch, &[&["--runs", "50", "-j", "1", "--policy", "dumb"], target].concat());
+        summary["seconds"].as_f64().unwrap() / 50.0
+    };
+    let plain = || 1.0 / loads::rate(|_| assert!(Command::new("true").status().unwrap().success()));
+    let seconds = medians([&plain, &|| each(&["--", "true"]), &|| each(&["."])]);
+    println!("\n{:28}{:>10}{:>10}", "one run of `true`", "ms", "/ plain");
+    for (name, time) in ["plain fork and exec", "nmz run, all layers", "nmz run, three idle nodes"].iter().zip(seconds) {
+        println!("{name:28}{:10.2}{:10.1}", time * 1e3, time / seconds[0]);
+    }
+    true
+}
+
+fn hunt(scratch: &Path) -> bool {
+    let program = Path::new(NMZ).with_file_name("examples/stale-cache");
+    println!("\n{:28}{:>10}{:>10}{:>10}{:>10}", "stale-cache, 20 seeds", "found", "median", "worst", "CPU s");
+    let policies: [&[&str]; 3] = [&["--policy", "auto"], &["--delay", "0ms..5ms"], &["--delay", "0ms..30ms"]];
+    for policy in policies {
+        let hunt = |seed: u64| campaign(scratch, &[policy, &["--seed", &seed.to_string(), "--", program.to_str().unwrap()]].concat());
+        let hunts: Vec<Value> = (1..=HUNTS).map(hunt).collect();
+        let column = |key: &str| hunts.iter().map(|hunt| hunt[key].as_f64().unwrap()).collect::<Vec<_>>();
+        let (found, worst) = (column("failed").iter().sum::<f64>(), column("runs").into_iter().fold(0.0, f64::max));
+        println!("{:28}{found:10}{:10}{worst:10}{:10.2}", policy.join(" "), median(column("runs")), median(column("cpu_seconds")));
+    }
+    let started = Instant::now();
+    let plain = || Command::new(&program).env("TMPDIR", scratch).stderr(Stdio::null()).status().unwrap().success();
+    let failed = (0..1000).filter(|_| !plain()).count();
+    println!("plain loop: {failed} of 1000 runs failed in {:.0} s", started.elapsed().as_secs_f64());
+    true
+}

@@ -1,0 +1,58 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: moves to the repository's root, and installs what is missing.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+PATH=$HOME/.cargo/bin:$PATH:/usr/sbin:/sbin:$target/tools/usr/bin
+
+# Goes before a command that needs root.
+as_root=()
+[ "$(id -u)" = 0 ] || as_root=(sudo)
+
+update_package_lists() {
+    [ -n "${lists_updated:-}" ] || "${as_root[@]}" apt-get update -qq
+    lists_updated=1
+}
+
+# need PROGRAM:PACKAGE... installs the Debian package of each program that is missing.
+need() {
+    local pair missing=()
+    for pair in "$@"; do
+        command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    echo "installing ${missing[*]}" >&2
+    update_package_lists
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Installing Debian's etcd would also start it as a service, so it is only unpacked.
+need_etcd() {
+    command -v etcd >/dev/null && command -v etcdctl >/dev/null && return
+    echo "unpacking etcd into $target/tools" >&2
+    update_package_lists
+    mkdir -p "$target/tools"
+    (
+        cd "$target/tools" || exit
+        apt-get download -qq etcd-server etcd-client
+        for package in *.deb; do dpkg -x "$package" .; done
+    )
+}
+
+# Debian's own Rust is older than the code needs.
+need_rust() {
+    need cc:build-essential
+    local wanted present
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    present=$(rustc --version 2>/dev/null | cut -d' ' -f2) || true
+    printf '%s\n' "$wanted" "${present:-0}" | sort --check=quiet --version-sort && return
+    echo "installing Rust with rustup, since $wanted or later is needed" >&2
+    need curl:curl update-ca-certificates:ca-certificates
+    curl --proto '=https' -fsS https://sh.rustup.rs | sh -s -- -y --no-modify-path
+    hash -r
+}
+
+# Like `cargo`, which builds as the user, but tests and benchmarks run through scripts/contained.
+cargo_contained() {
+    cargo --config "target.'cfg(unix)'.runner = ['$PWD/scripts/contained']" "$@"
+}
