@@ -1,16 +1,16 @@
 //! Waiting without sleeping, while that pays.
 //!
-//! Most of the cost of an intercepted call is waking the inspector on another core. A program that
+//! Much of the cost of an intercepted call is waking the inspector on another core. A program that
 //! has just made a call often makes the next within microseconds, so the inspector looks out for it
-//! before it sleeps. A program that does not is soon left alone, and an idle one costs nothing.
+//! before it sleeps. When that is in vain, because the program is slower or is waiting for this very
+//! core, the inspector soon stops trying. An idle one costs nothing.
 
-use std::thread;
 use std::time::{Duration, Instant};
 
 /// A little more than a sleeping caller needs to wake and come back.
-const WINDOW: Duration = Duration::from_micros(100);
-/// After each vain wait in a row twice as many are skipped, up to 2 to this power.
-const MOST_MISSES: u32 = 6;
+const WINDOW: Duration = Duration::from_micros(50);
+/// After a vain wait the next are skipped: twice as many each time, up to 2 to this power.
+const MOST_MISSES: u32 = 8;
 
 #[derive(Default)]
 pub struct Spinner {
@@ -26,18 +26,14 @@ impl Spinner {
             return None;
         }
         let started = Instant::now();
-        loop {
+        while started.elapsed() < WINDOW {
             if let Some(found) = poll() {
-                self.misses = 0;
+                self.misses = self.misses.saturating_sub(1);
                 return Some(found);
             }
-            if started.elapsed() > WINDOW {
-                self.to_skip = (1 << self.misses) - 1;
-                self.misses = (self.misses + 1).min(MOST_MISSES);
-                return None;
-            }
-            // The program may be waiting for this very core.
-            thread::yield_now();
         }
+        self.to_skip = (1 << self.misses) - 1;
+        self.misses = (self.misses + 1).min(MOST_MISSES);
+        None
     }
 }
