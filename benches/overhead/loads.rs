@@ -21,7 +21,10 @@ pub fn run(name: &str) -> f64 {
         "1 MiB write" => blocks(1 << 20, |file, block, at| file.write_all_at(block, at).unwrap()),
         "create, stat, unlink" => rate(|step| {
             let name = format!("file{step}");
-            File::create(&name).and_then(|_| fs::metadata(&name)).and_then(|_| fs::remove_file(&name)).unwrap();
+            File::create(&name)
+                .and_then(|_| fs::metadata(&name))
+                .and_then(|_| fs::remove_file(&name))
+                .unwrap();
         }),
         "TCP round trip" => tcp_round_trips(),
         "TCP round trip, 8 clients" => {

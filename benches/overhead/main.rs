@@ -31,7 +31,9 @@ fn main() -> ExitCode {
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
     let sections: [(&str, Section); 6] =
         [("core", core), ("fs", files), ("net", packets), ("proc", threads), ("run", runs), ("hunt", hunt)];
-    let chosen = sections.iter().filter(|(name, _)| arguments.is_empty() || arguments.iter().any(|wanted| wanted == name));
+    let chosen = sections
+        .iter()
+        .filter(|(name, _)| arguments.is_empty() || arguments.iter().any(|wanted| wanted == name));
     let missed = chosen.filter(|(_, section)| !section(scratch.path())).count();
     ExitCode::from(u8::from(missed > 0))
 }
@@ -58,14 +60,22 @@ fn measure(wrapper: &[&str], folder: &Path, load: &str) -> f64 {
 /// Ends a line of the table, and returns whether `value` meets the goal, if there is one.
 fn judge(value: f64, goal: Option<f64>) -> bool {
     let met = goal.is_none_or(|goal| value >= goal);
-    println!("{}", goal.map_or(String::new(), |goal| format!("   goal {goal}: {}", if met { "met" } else { "MISSED" })));
+    println!(
+        "{}",
+        goal.map_or(String::new(), |goal| format!("   goal {goal}: {}", if met { "met" } else { "MISSED" }))
+    );
     met
 }
 
 fn core(scratch: &Path) -> bool {
     const BATCH: usize = 1000;
     let paths: Vec<String> = (0..BATCH).map(|number| format!("member/wal/segment-{number}.wal")).collect();
-    let events = paths.iter().map(|path| Event { node: "db1", op: Op::Write, target: path, detail: Detail::File { path, offset: 0, length: 1 } });
+    let events = paths.iter().map(|path| Event {
+        node: "db1",
+        op: Op::Write,
+        target: path,
+        detail: Detail::File { path, offset: 0, length: 1 },
+    });
     let events: Vec<Event> = events.collect();
     let scheduler = |policy: Choice| Scheduler::new(1, policy.build(Allowed::default()), Vec::new());
     let alone = |policy| {
@@ -93,8 +103,15 @@ fn core(scratch: &Path) -> bool {
     let remote = Remote::connect(&socket).unwrap();
 
     let random = Choice::Random { delay: Delay::DEFAULT, fault_rate: 0.0 };
-    let rates = medians([&|| alone(Choice::Dumb), &|| alone(Choice::Auto), &|| alone(random), &|| through(&*local), &|| through(&remote)]);
-    let names = ["alone, dumb", "alone, auto", "alone, random", "with lock and clock, dumb", "over the socket, dumb"];
+    let rates = medians([
+        &|| alone(Choice::Dumb),
+        &|| alone(Choice::Auto),
+        &|| alone(random),
+        &|| through(&*local),
+        &|| through(&remote),
+    ]);
+    let names =
+        ["alone, dumb", "alone, auto", "alone, random", "with lock and clock, dumb", "over the socket, dumb"];
     println!("\n{:28}{:>10}", "core, million events/s", "nmz");
     let rows = names.into_iter().zip(rates).map(|(name, batches)| {
         let millions = batches * BATCH as f64 / 1e6;
@@ -107,16 +124,24 @@ fn core(scratch: &Path) -> bool {
 fn files(scratch: &Path) -> bool {
     let (backing, bound) = (scratch.join("backing"), scratch.join("bindfs"));
     [&backing, &bound].iter().for_each(|folder| fs::create_dir(folder).unwrap());
-    assert!(Command::new("bindfs").args([&backing, &bound]).status().expect("bindfs is not installed").success());
+    assert!(
+        Command::new("bindfs").args([&backing, &bound]).status().expect("bindfs is not installed").success()
+    );
     let nmz_fs = [env!("CARGO_BIN_EXE_nmz-fs"), "run", "--policy", "dumb", "--dir", ".", "--"];
 
-    println!("\n{:28}{:>10}{:>10}{:>10}{:>10}{:>10}", "files on tmpfs, per second", "native", "bindfs", "nmz-fs", "/ native", "/ bindfs");
-    let rows = ["4 KiB write", "4 KiB write + fsync", "4 KiB read", "1 MiB write", "create, stat, unlink"].map(|load| {
-        let [native, bindfs, nmz] =
-            medians([&|| measure(&[], &backing, load), &|| measure(&[], &bound, load), &|| measure(&nmz_fs, &backing, load)]);
-        print!("{load:28}{native:10.0}{bindfs:10.0}{nmz:10.0}{:10.2}{:10.2}", nmz / native, nmz / bindfs);
-        judge(nmz / bindfs, (load == "4 KiB write").then_some(3.0))
-    });
+    println!(
+        "\n{:28}{:>10}{:>10}{:>10}{:>10}{:>10}",
+        "files on tmpfs, per second", "native", "bindfs", "nmz-fs", "/ native", "/ bindfs"
+    );
+    let rows = ["4 KiB write", "4 KiB write + fsync", "4 KiB read", "1 MiB write", "create, stat, unlink"]
+        .map(|load| {
+            let [native, bindfs, nmz] =
+                medians([&|| measure(&[], &backing, load), &|| measure(&[], &bound, load), &|| {
+                    measure(&nmz_fs, &backing, load)
+                }]);
+            print!("{load:28}{native:10.0}{bindfs:10.0}{nmz:10.0}{:10.2}{:10.2}", nmz / native, nmz / bindfs);
+            judge(nmz / bindfs, (load == "4 KiB write").then_some(3.0))
+        });
     inspector_fs::unmount(&bound).unwrap();
     rows.iter().all(|met| *met)
 }
@@ -138,16 +163,27 @@ fn packets(scratch: &Path) -> bool {
         ("TCP round trip, 8 clients", None),
         ("UDP round trip", None),
     ];
-    beside_native("loopback, per second", &[env!("CARGO_BIN_EXE_nmz-net"), "run", "--policy", "dumb", "--"], scratch, &loads)
+    beside_native(
+        "loopback, per second",
+        &[env!("CARGO_BIN_EXE_nmz-net"), "run", "--policy", "dumb", "--"],
+        scratch,
+        &loads,
+    )
 }
 
 fn threads(scratch: &Path) -> bool {
     let loads = [("lock, 8 threads", None), ("lock, 8 of 500 threads", None)];
-    beside_native("threads (mild), per second", &[env!("CARGO_BIN_EXE_nmz-proc"), "run", "--policy", "mild", "--"], scratch, &loads)
+    beside_native(
+        "threads (mild), per second",
+        &[env!("CARGO_BIN_EXE_nmz-proc"), "run", "--policy", "mild", "--"],
+        scratch,
+        &loads,
+    )
 }
 
 fn campaign(folder: &Path, arguments: &[&str]) -> Value {
-    let output = Command::new(NMZ).args(["run", "--json"]).args(arguments).current_dir(folder).output().unwrap();
+    let output =
+        Command::new(NMZ).args(["run", "--json"]).args(arguments).current_dir(folder).output().unwrap();
     assert_ne!(output.status.code(), Some(2), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
 }
@@ -162,7 +198,9 @@ fn runs(scratch: &Path) -> bool {
     let plain = || 1.0 / loads::rate(|_| assert!(Command::new("true").status().unwrap().success()));
     let seconds = medians([&plain, &|| each(&["--", "true"]), &|| each(&["."])]);
     println!("\n{:28}{:>10}{:>10}", "one run of `true`", "ms", "/ plain");
-    for (name, time) in ["plain fork and exec", "nmz run, all layers", "nmz run, three idle nodes"].iter().zip(seconds) {
+    for (name, time) in
+        ["plain fork and exec", "nmz run, all layers", "nmz run, three idle nodes"].iter().zip(seconds)
+    {
         println!("{name:28}{:10.2}{:10.1}", time * 1e3, time / seconds[0]);
     }
     true
@@ -173,14 +211,26 @@ fn hunt(scratch: &Path) -> bool {
     println!("\n{:28}{:>10}{:>10}{:>10}{:>10}", "stale-cache, 20 seeds", "found", "median", "worst", "CPU s");
     let policies: [&[&str]; 3] = [&["--policy", "auto"], &["--delay", "0ms..5ms"], &["--delay", "0ms..30ms"]];
     for policy in policies {
-        let hunt = |seed: u64| campaign(scratch, &[policy, &["--seed", &seed.to_string(), "--", program.to_str().unwrap()]].concat());
+        let hunt = |seed: u64| {
+            campaign(
+                scratch,
+                &[policy, &["--seed", &seed.to_string(), "--", program.to_str().unwrap()]].concat(),
+            )
+        };
         let hunts: Vec<Value> = (1..=HUNTS).map(hunt).collect();
         let column = |key: &str| hunts.iter().map(|hunt| hunt[key].as_f64().unwrap()).collect::<Vec<_>>();
-        let (found, worst) = (column("failed").iter().sum::<f64>(), column("runs").into_iter().fold(0.0, f64::max));
-        println!("{:28}{found:10}{:10}{worst:10}{:10.2}", policy.join(" "), median(column("runs")), median(column("cpu_seconds")));
+        let (found, worst) =
+            (column("failed").iter().sum::<f64>(), column("runs").into_iter().fold(0.0, f64::max));
+        println!(
+            "{:28}{found:10}{:10}{worst:10}{:10.2}",
+            policy.join(" "),
+            median(column("runs")),
+            median(column("cpu_seconds"))
+        );
     }
     let started = Instant::now();
-    let plain = || Command::new(&program).env("TMPDIR", scratch).stderr(Stdio::null()).status().unwrap().success();
+    let plain =
+        || Command::new(&program).env("TMPDIR", scratch).stderr(Stdio::null()).status().unwrap().success();
     let failed = (0..1000).filter(|_| !plain()).count();
     println!("plain loop: {failed} of 1000 runs failed in {:.0} s", started.elapsed().as_secs_f64());
     true

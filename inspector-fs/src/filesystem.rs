@@ -260,7 +260,7 @@ impl Filesystem for Inspector {
     fn fallocate(&self, request: &Request, ino: INodeNo, handle: FileHandle, offset: u64, length: u64,
                  mode: FallocateFlags, reply: ReplyEmpty) {
         let access = self.on_file(Op::Fallocate, ino).range(offset, length);
-        let mode = fcntl::FallocateFlags::from_bits_retain(mode.bits() as i32);
+        let mode = fcntl::FallocateFlags::from_bits_retain(mode.bits());
         self.intercept(request, access, reply, move |fs| {
             fcntl::fallocate(fs.file(handle)?, mode, offset as i64, length as i64)
         });
@@ -314,7 +314,7 @@ impl Filesystem for Inspector {
 
     fn setxattr(&self, _: &Request, ino: INodeNo, name: &OsStr, value: &[u8], flags: XattrFlags, _: u32, _: bool,
                 reply: ReplyEmpty) {
-        self.answer(reply, |fs| sys::set_xattr(fs.pin(ino)?, name, value, flags.bits() as i32));
+        self.answer(reply, |fs| sys::set_xattr(fs.pin(ino)?, name, value, flags.bits()));
     }
 
     fn removexattr(&self, _: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {

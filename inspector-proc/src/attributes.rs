@@ -5,6 +5,10 @@ use orchestrator_core::Scheduling;
 
 const SIZE: u32 = size_of::<libc::sched_attr>() as u32;
 const RESET_ON_FORK: u64 = libc::SCHED_FLAG_RESET_ON_FORK as u64;
+const SHORTEST_RUNTIME: u64 = 1024;
+/// When a sleeping thread leaves SCHED_DEADLINE, the kernel keeps its bandwidth booked, machine-wide
+/// and for good. So the thread is first given this one, which rounds to no bandwidth at all.
+const EMPTY_RESERVATION: [u64; 3] = [SHORTEST_RUNTIME, 2_000_000_000, 2_000_000_000];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Attributes {
@@ -82,7 +86,28 @@ impl Attributes {
         })
     }
 
-    pub fn set(self, thread: i32) -> nix::Result<()> {
+    /// Gives a thread that has `self` the attributes `new`.
+    pub fn change(self, new: Self, thread: i32) -> nix::Result<()> {
+        if new.policy == libc::SCHED_DEADLINE {
+            return new.reserve(thread);
+        }
+        if self.policy == libc::SCHED_DEADLINE {
+            Self { reservation: EMPTY_RESERVATION, ..self }.set(thread)?;
+        }
+        new.set(thread)
+    }
+
+    /// Others may have reserved much of the machine, so this settles for less until it is admitted.
+    fn reserve(mut self, thread: i32) -> nix::Result<()> {
+        loop {
+            match self.set(thread) {
+                Err(Errno::EBUSY) if self.reservation[0] / 2 >= SHORTEST_RUNTIME => self.reservation[0] /= 2,
+                result => return result,
+            }
+        }
+    }
+
+    fn set(self, thread: i32) -> nix::Result<()> {
         let raw = self.raw();
         // SAFETY: the kernel only reads `raw`, whose size field is right.
         Errno::result(unsafe { libc::syscall(libc::SYS_sched_setattr, thread, &raw const raw, 0) }).map(drop)

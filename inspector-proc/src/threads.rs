@@ -31,12 +31,16 @@ impl Setting {
     /// Takes the steps in the order that never leaves a real-time thread on the spare core, or a
     /// deadline thread with cores taken away, which the kernel refuses.
     fn replace(self, new: Self, thread: i32) -> nix::Result<()> {
-        if self.cores == new.cores {
-            return if self.attributes == new.attributes { Ok(()) } else { new.attributes.set(thread) };
+        if self == new {
+            return Ok(());
         }
-        Attributes::default().set(thread)?;
+        if self.cores == new.cores {
+            return self.attributes.change(new.attributes, thread);
+        }
+        let ordinary = Attributes::default();
+        self.attributes.change(ordinary, thread)?;
         sched_setaffinity(Pid::from_raw(thread), &new.cores)?;
-        new.attributes.set(thread)
+        ordinary.change(new.attributes, thread)
     }
 }
 

@@ -21,6 +21,9 @@ const NETWORK: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 0);
 /// Indices of links. Those below belong to loopback and to tunnel devices that the kernel may add.
 const HOST_LINK: u32 = 100;
 const FIRST_ROUTER_LINK: u32 = 101;
+/// What the machine lets ordinary users do. A new namespace would start with the kernel's defaults.
+const INHERITED_SETTINGS: [&str; 2] =
+    ["/proc/sys/net/ipv4/ping_group_range", "/proc/sys/net/ipv4/ip_unprivileged_port_start"];
 
 /// The calling thread's network namespace, which must be a private one.
 pub struct Router {
@@ -62,18 +65,31 @@ impl Router {
             netlink.add_address(link, address, 24)?;
             netlink.up(link)?;
         }
-        inside.loopback_up()?;
         inside.add_route(NETWORK, 16, gateway)?;
         Ok(Host { address, namespaces: Arc::new(namespaces) })
     }
 }
 
+/// Moves the calling thread to a network of its own, with loopback up.
+pub(crate) fn enter_new() -> Result<Netlink> {
+    let settings = INHERITED_SETTINGS.map(|path| (path, fs::read(path)));
+    unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
+    for (path, value) in settings {
+        // A container may forbid this, and then only the rare program that needs it is affected.
+        let _ = value.and_then(|value| fs::write(path, value));
+    }
+    let netlink = Netlink::open()?;
+    netlink.loopback_up()?;
+    Ok(netlink)
+}
+
 fn new_namespaces(hostname: &str) -> Result<(Namespaces, Netlink)> {
-    unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWUTS)?;
+    let netlink = enter_new()?;
+    unshare(CloneFlags::CLONE_NEWUTS)?;
     sethostname(hostname)?;
     let (network, hostname) =
         (File::open("/proc/thread-self/ns/net")?, File::open("/proc/thread-self/ns/uts")?);
-    Ok((Namespaces { network, hostname }, Netlink::open()?))
+    Ok((Namespaces { network, hostname }, netlink))
 }
 
 /// Namespaces belong to threads, so a short-lived one can enter them without having to come back.

@@ -28,7 +28,8 @@ impl Ability {
 }
 
 pub fn require(abilities: &[Ability]) -> Result<()> {
-    let held = caps::read(None, CapSet::Effective)?;
+    // Not the effective set, which lacks some while files are opened as the user behind sudo.
+    let held = caps::read(None, CapSet::Permitted)?;
     let (mut missing, mut reasons) = (Vec::new(), Vec::new());
     for (needed, purpose) in abilities.iter().map(|ability| ability.needs()) {
         if let Some(lacking) = needed.iter().find(|capability| !held.contains(capability)) {

@@ -14,8 +14,7 @@ use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::unistd::{ForkResult, Pid, fork, setsid};
 
-use crate::netlink::Netlink;
-use crate::{Signals, mounts, reap};
+use crate::{Signals, mounts, network, reap};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Network {
@@ -50,8 +49,7 @@ fn enter_namespaces(network: Network) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC).context("cannot make a mount namespace")?;
     mounts::detach_from_host()?;
     if network == Network::Private {
-        unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
-        Netlink::open()?.loopback_up()?;
+        network::enter_new()?;
     }
     Ok(())
 }

@@ -38,7 +38,7 @@ pub struct Arguments {
 #[derive(Subcommand)]
 enum Run {
     /// Runs a command once, in a private network whose loopback is inspected
-    #[command(after_help = "Example:\n  sudo nmz-net run --delay 5ms -- ping -c 3 localhost")]
+    #[command(after_help = "Example:\n  sudo nmz-net run --delay 5ms -- ping -U -c 3 localhost")]
     Run {
         /// A program and its arguments
         #[arg(last = true, required = true)]

@@ -81,13 +81,13 @@ struct Supervisor<'a> {
 pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStream) -> Result<Outcome> {
     let scenario = &job.scenario;
     let (post, inbox) = crossbeam_channel::unbounded();
-    listen(signals, campaign.try_clone()?, &post);
 
     let policy = job.policy.build(scenario.allowed());
     let mut scheduler = Scheduler::new(job.seed, policy, scenario.rules.clone()).recording();
     scheduler.enter(Phase::Quiet);
     let shell = post.clone();
     let core = Arc::new(Local::start(scheduler, move |command| drop(shell.send(Message::Shell(command)))));
+    listen(signals, campaign.try_clone()?, &core, &post);
 
     let mut supervisor = Supervisor {
         scenario,
@@ -107,16 +107,22 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
     supervisor.conclude(result)
 }
 
-fn listen(signals: Signals, mut campaign: UnixStream, post: &Sender<Message>) {
-    let (children, cancel) = (post.clone(), post.clone());
+fn listen(signals: Signals, mut campaign: UnixStream, core: &Arc<Local>, post: &Sender<Message>) {
+    let (core, cancel_post, post) = (Arc::clone(core), post.clone(), post.clone());
+    let cancel = move || {
+        drop(cancel_post.send(Message::Cancel));
+        // The supervisor may be starting a program whose own file is held.
+        core.calm();
+    };
+    let on_signal = cancel.clone();
     signals.watch(move |received| match received.signal {
-        Signal::SIGCHLD => drop(children.send(Message::ChildEnded)),
-        _ if received.asks_to_stop() && received.is_relayed() => drop(children.send(Message::Cancel)),
+        Signal::SIGCHLD => drop(post.send(Message::ChildEnded)),
+        _ if received.asks_to_stop() && received.is_relayed() => on_signal(),
         _ => {}
     });
     thread::spawn(move || {
         let _ = campaign.read(&mut [0]);
-        drop(cancel.send(Message::Cancel));
+        cancel();
     });
 }
 

@@ -1,0 +1,345 @@
+//! Rules and policies, on a clock that the tests turn by hand.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use orchestrator_core::policy::{Allowed, Choice, Planner};
+use orchestrator_core::{
+    Action, Decision, Detail, Event, Fault, Layer, Op, Outcome, Phase, Rule, Scheduler, Seen, ThreadPolicy,
+};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const PROCEED: Decision = Decision::Now(Outcome::Proceed);
+const FAIL: Decision = Decision::Now(Outcome::Fail);
+
+fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+fn file<'a>(node: &'a str, op: Op, path: &'a str) -> Event<'a> {
+    Event { node, op, target: path, detail: Detail::File { path, offset: 0, length: 1 } }
+}
+
+fn send<'a>(node: &'a str, to: &'a str) -> Event<'a> {
+    Event { node, op: Op::Send, target: to, detail: Detail::Packet { to, port: Some(80), length: 1 } }
+}
+
+fn threads() -> Event<'static> {
+    Event {
+        node: "a",
+        op: Op::Threads,
+        target: "",
+        detail: Detail::ThreadSet { threads: 4, millicores: 1000 },
+    }
+}
+
+fn parse(rule: &str) -> Result<Rule, toml::de::Error> {
+    toml::from_str(&rule.replace("; ", "\n"))
+}
+
+fn with_rules(rules: &[&str]) -> Scheduler {
+    Scheduler::new(
+        1,
+        Choice::Dumb.build(Allowed::default()),
+        rules.iter().map(|rule| parse(rule).unwrap()).collect(),
+    )
+}
+
+fn random(seed: u64, delay: &str, fault_rate: f64, faults: &[Fault]) -> Scheduler {
+    let allowed = Allowed { faults: faults.to_vec(), during_boot: false };
+    Scheduler::new(
+        seed,
+        Choice::Random { delay: delay.parse().unwrap(), fault_rate }.build(allowed),
+        Vec::new(),
+    )
+}
+
+/// What becomes of an event that has the scheduler to itself: its delay, or its outcome.
+fn fate(scheduler: &mut Scheduler, event: &Event, now: Duration) -> Result<Duration, Outcome> {
+    match scheduler.decide(event, now) {
+        Decision::Now(outcome) => Err(outcome),
+        Decision::Held(ticket) => {
+            let delay = scheduler.next_deadline().unwrap() - now;
+            assert_eq!(scheduler.pop_early(now), Some(ticket));
+            Ok(delay)
+        }
+    }
+}
+
+/// Event `n` of a small vocabulary.
+fn event(n: u8) -> Event<'static> {
+    let node = ["a", "b"][usize::from(n % 2)];
+    match n / 2 % 4 {
+        0 => file(node, Op::Write, "log"),
+        1 => file(node, Op::Fsync, "log"),
+        2 => send(node, "c"),
+        _ => threads(),
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn dumb_holds_nothing(events: Vec<u8>) {
+        let mut scheduler = with_rules(&[]);
+        for n in events {
+            prop_assert_eq!(scheduler.decide(&event(n), ms(0)), PROCEED);
+        }
+    }
+
+    #[test]
+    fn random_releases_each_event_once_in_bounds_and_in_order(seed: u64, gaps in prop::collection::vec(0..3u64, 1..200)) {
+        let (mut scheduler, mut now, mut arrivals, mut releases) = (random(seed, "2ms..9ms", 0.0, &[]), ms(0), HashMap::new(), Vec::new());
+        let mut advance = |scheduler: &mut Scheduler, until| {
+            while let Some(deadline) = scheduler.next_deadline().filter(|deadline| *deadline <= until) {
+                releases.push((deadline, scheduler.pop_due(deadline).unwrap()));
+            }
+        };
+        for gap in &gaps {
+            now += ms(*gap);
+            advance(&mut scheduler, now);
+            prop_assert_eq!(scheduler.pop_due(now), None);
+            let Decision::Held(ticket) = scheduler.decide(&send("a", "b"), now) else { panic!("not held") };
+            arrivals.insert(ticket, now);
+        }
+        advance(&mut scheduler, Duration::MAX);
+        prop_assert!(releases.is_sorted());
+        for (time, ticket) in releases {
+            prop_assert!((ms(2)..=ms(9)).contains(&(time - arrivals.remove(&ticket).unwrap())));
+        }
+        prop_assert!(arrivals.is_empty());
+    }
+
+    #[test]
+    fn extra_events_shift_no_other_decision(seed: u64, events: Vec<(u8, bool)>) {
+        let [mut plain, mut noisy] = [(); 2].map(|()| random(seed, "0ms..9ms", 0.2, Fault::ALL));
+        for (n, heartbeat) in events {
+            if heartbeat {
+                let _ = fate(&mut noisy, &send("a", "monitor"), ms(0));
+            }
+            prop_assert_eq!(fate(&mut plain, &event(n), ms(0)), fate(&mut noisy, &event(n), ms(0)));
+        }
+    }
+
+    #[test]
+    fn recorded_decisions_replay_through_toml(seed: u64, events: Vec<u8>) {
+        let mut original = random(seed, "0ms..9ms", 0.2, Fault::ALL).recording();
+        let fates: Vec<_> = events.iter().map(|n| fate(&mut original, &event(*n), ms(0))).collect();
+        let stored = original.report().decisions.into_iter().map(|rule| toml::to_string(&rule).unwrap());
+        let rules = stored.map(|text| toml::from_str(&text).unwrap()).collect();
+        let mut replay = Scheduler::new(seed, Choice::Dumb.build(Allowed::default()), rules);
+        prop_assert_eq!(fates, events.iter().map(|n| fate(&mut replay, &event(*n), ms(0))).collect::<Vec<_>>());
+        prop_assert!(replay.report().rules.iter().all(|rule| rule.times == 1));
+    }
+}
+
+#[test]
+fn a_seed_means_the_same_in_every_build() {
+    let mut scheduler = random(7, "0ms..9ms", 0.0, &[]);
+    let delays =
+        [(); 3].map(|()| fate(&mut scheduler, &file("db1", Op::Fsync, "wal"), ms(0)).unwrap().as_micros());
+    assert_eq!(delays, [6991, 8995, 2606]);
+}
+
+#[test]
+fn equal_deadlines_keep_their_order_and_do_not_add_up() {
+    let mut scheduler = random(1, "100ms", 0.0, &[]);
+    let held: Vec<_> = (0..100).map(|_| scheduler.decide(&send("a", "b"), ms(0))).collect();
+    assert_eq!(scheduler.pop_due(ms(99)), None);
+    assert_eq!(
+        held,
+        std::iter::from_fn(|| scheduler.pop_due(ms(100)).map(Decision::Held)).collect::<Vec<_>>()
+    );
+    assert_eq!(scheduler.disturbed(ms(500)), ms(100));
+}
+
+#[test]
+fn random_faults_come_at_their_rate_and_only_where_allowed() {
+    let mut scheduler = random(1, "0ms", 0.1, &[Fault::Drop]);
+    let mut failures = |event, phase| {
+        scheduler.enter(phase);
+        (0..10_000).filter(|_| scheduler.decide(&event, ms(0)) == FAIL).count()
+    };
+    assert!((900..1100).contains(&failures(send("a", "b"), Phase::Workload)));
+    assert_eq!(failures(file("a", Op::Write, "log"), Phase::Workload), 0);
+    assert_eq!(failures(send("a", "b"), Phase::Boot), 0);
+    assert_eq!(failures(send("a", "b"), Phase::Quiet), 0);
+}
+
+#[test]
+fn auto_alone_keeps_to_its_budget_and_keeps_going() {
+    let mut scheduler = Scheduler::new(3, Choice::Auto.build(Allowed::default()), Vec::new());
+    let mut spent = ms(0);
+    for now in (0..60_000).map(ms) {
+        spent += fate(&mut scheduler, &file("a", Op::Read, "big"), now).unwrap_or_default();
+        assert!(spent <= ms(250) + now / 10);
+    }
+    assert!(spent > ms(2000), "{spent:?}");
+}
+
+#[test]
+fn a_rule_counts_only_what_it_matches() {
+    let mut scheduler = with_rules(&[
+        "when = { node = 'db*', op = 'fsync', path = 'wal/*', nth = 2, times = 2 }; do = 'io-error'",
+    ]);
+    let events = [
+        (file("db1", Op::Fsync, "member/wal/1"), PROCEED),
+        (file("db1", Op::Write, "member/wal/1"), PROCEED),
+        (file("db1", Op::Fsync, "member/narwal/1"), PROCEED),
+        (file("web", Op::Fsync, "wal/1"), PROCEED),
+        (file("db2", Op::Fsync, "wal/2"), FAIL),
+        (file("db1", Op::Fsync, "member/wal/1"), FAIL),
+        (file("db1", Op::Fsync, "member/wal/1"), PROCEED),
+    ];
+    for (event, decision) in events {
+        assert_eq!(scheduler.decide(&event, ms(0)), decision, "{event:?}");
+    }
+    assert_eq!(scheduler.report().rules[0].times, 2);
+}
+
+#[test]
+fn start_up_shifts_no_count_of_the_workload() {
+    let mut scheduler = with_rules(&[
+        "when = { op = 'send', nth = 1 }; do = 'drop'",
+        "when = { boot = true, nth = 2 }; do = 'drop'",
+    ]);
+    scheduler.enter(Phase::Boot);
+    assert_eq!([(); 3].map(|()| scheduler.decide(&send("a", "b"), ms(0))), [PROCEED, FAIL, PROCEED]);
+    scheduler.enter(Phase::Workload);
+    assert_eq!([(); 2].map(|()| scheduler.decide(&send("a", "b"), ms(0))), [FAIL, PROCEED]);
+}
+
+#[test]
+fn the_first_deciding_rule_wins_and_shell_rules_fire_besides() {
+    let mut scheduler = with_rules(&[
+        "when = { to = 'b' }; do = 'nothing'",
+        "when = { to = 'b', port = 80 }; do = 'accept'",
+        "when = { node = 'a' }; do = 'drop'",
+        "when = { to = 'b' }; do = { shell = 'date' }",
+    ]);
+    assert_eq!(scheduler.decide(&send("a", "b"), ms(0)), PROCEED);
+    assert_eq!(scheduler.decide(&send("a", "c"), ms(0)), FAIL);
+    assert_eq!(
+        scheduler.decide(&file("a", Op::Write, "log"), ms(0)),
+        PROCEED,
+        "only a packet can be dropped"
+    );
+    assert_eq!([scheduler.pop_command(), scheduler.pop_command()], [Some("date".to_owned()), None]);
+    assert!(scheduler.report().rules.iter().all(|rule| rule.times == 1));
+}
+
+#[test]
+fn a_hold_ends_after_the_event_it_waits_for() {
+    let mut scheduler = with_rules(&[
+        "when = { op = 'write' }; do = { hold = '1s' }; until = { op = 'send', nth = 1 }",
+        "when = { op = 'send' }; do = { hold = '20ms' }",
+    ]);
+    let write = scheduler.decide(&file("a", Op::Write, "log"), ms(0));
+    let packet = scheduler.decide(&send("b", "a"), ms(10));
+    assert_eq!(scheduler.pop_due(ms(30)).map(Decision::Held), Some(packet));
+    assert_eq!(scheduler.pop_due(ms(30)), None);
+    assert_eq!(scheduler.pop_due(ms(31)).map(Decision::Held), Some(write));
+    assert_eq!(scheduler.decide(&file("a", Op::Write, "log"), ms(40)), PROCEED, "the first send is past");
+}
+
+#[test]
+fn time_under_changed_scheduling_counts_as_disturbed() {
+    let mut scheduler = with_rules(&["when = { op = 'threads', nth = 2 }; do = { schedule = 'mild' }"]);
+    assert_eq!(scheduler.decide(&threads(), ms(0)), PROCEED);
+    assert!(
+        matches!(scheduler.decide(&threads(), ms(10)), Decision::Now(Outcome::Schedule(each)) if each.len() == 4)
+    );
+    assert_eq!(scheduler.decide(&threads(), ms(35)), PROCEED);
+    assert_eq!(scheduler.disturbed(ms(100)), ms(25));
+}
+
+#[test]
+fn a_rule_that_could_never_work_is_refused() {
+    let cases = [
+        ("when = { op = 'send', path = 'x' }; do = 'drop'", "no event can match"),
+        ("when = { op = 'write' }; do = 'drop'", "does not fit"),
+        ("when = { log = 'x' }; do = { hold = '1s' }", "does not fit"),
+        ("when = {}; do = 'drop'; until = {}", "`until` needs"),
+        ("when = { nth = 0 }; do = 'drop'", "nonzero"),
+        ("when = { paht = 'x' }; do = 'drop'", "unknown field `paht`"),
+        ("when = {}; do = { hold = 80 }", "with a unit"),
+        ("when = { log = '(' }; do = 'nothing'", "unclosed group"),
+    ];
+    for (rule, complaint) in cases {
+        let error = parse(rule).unwrap_err().to_string();
+        assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn rules_read_as_sentences() {
+    let cases = [
+        (
+            "when = { node = 'db1', op = 'fsync', path = 'wal/*', nth = 3 }; do = 'io-error'",
+            "fail db1's 3rd fsync of wal/* with an I/O error",
+        ),
+        ("when = { node = 'db1', op = 'send', to = 'db2' }; do = 'drop'", "drop every send by db1 to db2"),
+        (
+            "when = { op = 'write', boot = true, nth = 11, times = 2 }; do = { hold = '1500us' }",
+            "hold the 11th to 12th write during start-up for 1.5 ms",
+        ),
+        (
+            "when = { log = 'lead', nth = 1 }; do = { shell = 'date' }",
+            "run `date` at the 1st log line matching /lead/",
+        ),
+    ];
+    for (rule, sentence) in cases {
+        assert_eq!(parse(rule).unwrap().to_string(), sentence);
+    }
+}
+
+/// 50,000 heartbeats, one rare message, three writes and a thread set.
+fn profile() -> Vec<Seen> {
+    let mut scheduler = with_rules(&[]);
+    let events = [
+        (send("a", "heartbeat"), 50_000),
+        (send("a", "rare"), 1),
+        (file("a", Op::Write, "log"), 3),
+        (threads(), 9),
+    ];
+    for (event, times) in events {
+        (0..times).for_each(|_| assert_eq!(scheduler.decide(&event, ms(0)), PROCEED));
+    }
+    scheduler.report().classes
+}
+
+#[test]
+fn a_plan_is_small_bounded_and_free_of_faults_that_were_not_allowed() {
+    let mut planner =
+        Planner::new(&profile(), ms(5000), Allowed { faults: vec![Fault::IoError], during_boot: false });
+    let mut faults = 0;
+    for seed in 0..2000 {
+        let (plan, mut total) = (planner.propose(seed), ms(0));
+        assert!((1..=5).contains(&plan.len()));
+        for Rule { when, action, .. } in plan {
+            match action {
+                Action::Hold(time) => total += time * when.times.map_or(1, |times| times.get() as u32),
+                Action::IoError => faults += u32::from(when.op.unwrap().layer() == Layer::Fs),
+                other => assert_eq!(other, Action::Schedule(ThreadPolicy::Mild)),
+            }
+        }
+        assert!(total <= ms(3000), "{total:?}");
+    }
+    assert!((800..1200).contains(&faults));
+}
+
+#[test]
+fn plans_reach_every_rare_event_among_heartbeats() {
+    for campaign in 0..50 {
+        let mut planner = Planner::new(&profile(), ms(50), Allowed::default());
+        let plans: Vec<Rule> = (0..30).flat_map(|run| planner.propose(campaign * 100 + run)).collect();
+        for (target, nth) in [("rare", 1), ("log", 1), ("log", 2), ("log", 3), ("heartbeat", 1)] {
+            let holds = |rule: &Rule| {
+                rule.when.target.as_deref() == Some(target) && rule.when.nth.is_some_and(|n| n.get() == nth)
+            };
+            assert!(plans.iter().any(holds), "campaign {campaign} missed {target} {nth}");
+        }
+    }
+}

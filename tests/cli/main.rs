@@ -1,0 +1,12 @@
+//! The four programs, as users run them, against the real kernel. These tests need root and fail
+//! without it; `scripts/test` provides it.
+
+mod bad_input;
+mod campaigns;
+mod cleanup;
+mod etcd;
+mod files;
+mod packets;
+mod support;
+mod threads;
+mod wrappers;
