@@ -79,6 +79,7 @@ impl Mount {
         )
         .with_context(|| format!("cannot mount on {}", mountpoint.display()))?;
 
+        crate::sys::keep_large_buffers_untouched();
         let gate = Gate::new(orchestrator, config.node);
         let inspector = Inspector::new(Arc::clone(&backing), gate, raw_device);
         let session = Session::from_fd(inspector, device.into(), SessionACL::All, fuser::Config::default())

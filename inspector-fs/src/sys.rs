@@ -1,4 +1,4 @@
-//! System calls on pinned files that nix lacks, and creating files on a caller's behalf.
+//! Calls that nix lacks, and creating files on a caller's behalf.
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd};
@@ -37,6 +37,17 @@ fn as_user<T>(uid: u32, create: impl FnOnce() -> Result<T>) -> Result<T> {
         caps::set(None, CapSet::Effective, &capabilities).map_err(|_| Errno::EPERM).and_then(|()| create());
     setfsuid(own_uid);
     result
+}
+
+/// fuser asks for zeroed buffers of 16 MiB and uses little of them. Once glibc has seen one freed, it
+/// takes the next from the heap and fills it, which costs the memory and slows every later `fork`.
+pub fn keep_large_buffers_untouched() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: plain values only.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
+    }
 }
 
 /// Writes at the end of the file, wherever that is by now.

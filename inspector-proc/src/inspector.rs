@@ -13,7 +13,9 @@ use crate::threads::Threads;
 
 /// Scans start this close together, for the sake of short programs, and then spread out.
 const FIRST_INTERVAL: Duration = Duration::from_millis(1);
-const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
+const BUSY_INTERVAL: Duration = Duration::from_millis(50);
+/// Scans that change nothing spread further. At the busy rate they took a fifth of a cluster's CPU time.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause after a scan is at least this many times the scan's cost, however many threads there are.
 const REST_FACTOR: u32 = 10;
 /// Restoring is repeated for threads born meanwhile, which inherited a change.
@@ -21,7 +23,7 @@ const MOST_RESTORE_ROUNDS: usize = 8;
 
 pub struct Config {
     pub node: String,
-    /// The processes at the top of the tree, asked for at each scan.
+    /// Asked at each scan for processes to add to the tree. Those seen once stay in it.
     pub roots: Box<dyn FnMut() -> Vec<i32> + Send>,
     /// How many inspectors share the CPU time that may be reserved, which is half the machine.
     pub sharers: u32,
@@ -72,7 +74,7 @@ fn inspect(
             on_end();
             break;
         }
-        let rest = (started.elapsed() * REST_FACTOR).min(LONGEST_INTERVAL * REST_FACTOR);
+        let rest = (started.elapsed() * REST_FACTOR).min(IDLE_INTERVAL);
         let detail = Detail::ThreadSet { threads: u16::try_from(found).unwrap_or(u16::MAX), millicores };
         let (answer, answered) = crossbeam_channel::bounded(1);
         let event = Event { node: &config.node, op: Op::Threads, target: "", detail };
@@ -81,10 +83,11 @@ fn inspect(
             Ok(Outcome::Schedule(assigned)) => threads.apply(&assigned),
             _ => threads.apply(&[]),
         }
+        interval = interval.min(if threads.is_meddling() { BUSY_INTERVAL } else { IDLE_INTERVAL });
         if stopped.recv_timeout(interval.max(rest)) != Err(RecvTimeoutError::Timeout) {
             break;
         }
-        interval = (interval * 2).min(LONGEST_INTERVAL);
+        interval *= 2;
     }
     for _ in 0..MOST_RESTORE_ROUNDS {
         if !threads.is_meddling() {

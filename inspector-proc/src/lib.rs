@@ -9,4 +9,4 @@ mod threads;
 mod tree;
 
 pub use inspector::{Config, Inspector};
-pub use tree::{children, find};
+pub use tree::{find, own_children};

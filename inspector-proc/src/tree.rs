@@ -2,7 +2,7 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use procfs::process::Process;
+use procfs::process::{Process, Task};
 
 #[derive(Clone, Copy)]
 pub struct Thread {
@@ -40,14 +40,21 @@ pub fn find(id: i32) -> Option<i32> {
     Process::new(id).and_then(|process| process.status()).map(|status| status.tgid).ok()
 }
 
-pub fn children(process: i32) -> Vec<i32> {
-    tasks(process).flat_map(|(_, children)| children).collect()
+/// The children of this process's main thread. In process 1 that includes every orphan, so they are
+/// the tops of all trees.
+pub fn own_children() -> Vec<i32> {
+    Process::myself()
+        .and_then(|process| process.task_main_thread())
+        .map(|main| children(&main))
+        .unwrap_or_default()
+}
+
+fn children(thread: &Task) -> Vec<i32> {
+    thread.children().unwrap_or_default().into_iter().map(|child| child as i32).collect()
 }
 
 /// Each thread with its children: the kernel lists a child under the thread that forked it.
 fn tasks(process: i32) -> impl Iterator<Item = (i32, Vec<i32>)> {
     let tasks = Process::new(process).and_then(|process| process.tasks()).into_iter().flatten().flatten();
-    tasks.map(|task| {
-        (task.tid, task.children().unwrap_or_default().into_iter().map(|child| child as i32).collect())
-    })
+    tasks.map(|task| (task.tid, children(&task)))
 }

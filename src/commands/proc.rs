@@ -41,8 +41,7 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
         Arguments::Run { command, options } => {
             inspect(options, LAYER, Scope::Private(Network::Host), |session| {
                 let child = session.spawn(&command)?;
-                // Process 1 adopts every orphan, so its children are the tops of all trees.
-                let inspector = start(session, || inspector_proc::children(1), || ())?;
+                let inspector = start(session, inspector_proc::own_children, || ())?;
                 let code = session.await_exit(child);
                 finish(inspector);
                 code

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Ended, Lab, NOBODY, eventually};
+use crate::support::{Ended, Lab, NOBODY, children, eventually};
 
 /// Passes in its first run, and then runs `script`.
 fn after_first(script: &str) -> String {
@@ -188,6 +188,15 @@ fn nodes_are_hosts_and_the_steps_come_in_order() {
 }
 
 #[test]
+fn many_nodes_take_little_memory() {
+    let lab = Lab::new();
+    let scenario = "workload = 'ping -qc 1 n40 >&2 && grep RssAnon /proc/1/status >memory'\n[[node]]\nname = 'n'\ncount = 40\ncommand = 'sleep 600'";
+    run_scenario(&lab, "--runs 1", scenario).succeeds();
+    let kibibytes: u64 = lab.read("memory").split_whitespace().nth(1).unwrap().parse().unwrap();
+    assert!(kibibytes < 200 << 10, "{kibibytes}");
+}
+
+#[test]
 fn a_node_that_dies_or_never_gets_ready_fails_the_run() {
     let cases = [
         (
@@ -266,7 +275,7 @@ fn a_run_whose_inspector_dies_is_an_error() {
     let campaign =
         lab.start(&format!("nmz run --json -j 1 -- sh -c '{}'", after_first("touch second; sleep 600")));
     eventually("the second run", || lab.path("second").exists());
-    let worker = inspector_proc::children(inspector_proc::children(campaign.pid())[0])[0];
+    let worker = children(children(campaign.pid())[0])[0];
     lab.sh(&format!("kill -9 {worker}")).succeeds();
     let summary = campaign.wait().exits(2).says("could not be judged").json();
     assert_eq!(

@@ -5,7 +5,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 use procfs::process::{Process, all_processes};
 
-use crate::support::{Lab, Running, eventually};
+use crate::support::{Lab, Running, children, eventually};
 
 /// Ignores signals, leaves its session, and then does something that is held.
 const STUBBORN: &str =
@@ -42,10 +42,7 @@ fn survivors(lab: &Lab) -> Vec<String> {
 }
 
 fn descendants(process: i32) -> Vec<i32> {
-    inspector_proc::children(process)
-        .into_iter()
-        .flat_map(|child| [vec![child], descendants(child)].concat())
-        .collect()
+    children(process).into_iter().flat_map(|child| [vec![child], descendants(child)].concat()).collect()
 }
 
 fn assert_kill_leaves_nothing(lab: &Lab, op: &str, start: impl FnOnce() -> Running) {
@@ -134,7 +131,7 @@ fn of_a_mount_whichever_of_its_processes_is_killed() {
         let writer = lab.start("sh -c 'echo x >mount/file'");
         let nmz = nmz.once_it_says("holding");
         if kill_worker {
-            lab.sh(&format!("kill -9 {}", inspector_proc::children(nmz.pid())[0])).succeeds();
+            lab.sh(&format!("kill -9 {}", children(nmz.pid())[0])).succeeds();
             nmz.wait().exits(2).says("ended early");
         } else {
             nmz.stop(Signal::SIGKILL);

@@ -7,7 +7,7 @@ use std::thread;
 use nix::sys::signal::Signal;
 use orchestrator_core::Dice;
 
-use crate::support::{Lab, NOBODY, Running, eventually};
+use crate::support::{Lab, NOBODY, Running, children, eventually};
 
 /// Shows `backing` at `mount`.
 fn mount(lab: &Lab, options: &str) -> Running {
@@ -194,7 +194,7 @@ fn a_kill_abandons_a_held_write_and_a_harmless_signal_does_not() {
 fn descriptors_are_given_back() {
     let lab = Lab::new();
     let inspector = mount(&lab, "--policy dumb");
-    let worker = inspector_proc::children(inspector.pid())[0];
+    let worker = children(inspector.pid())[0];
     let descriptors = || fs::read_dir(format!("/proc/{worker}/fd")).unwrap().count();
     let before = descriptors();
     lab.sh("cd mount; mkdir d; seq 500 | (cd d; xargs touch); cat d/*; rm -r d").succeeds();

@@ -195,3 +195,12 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
         thread::sleep(Duration::from_millis(2));
     }
 }
+
+pub fn children(process: i32) -> Vec<i32> {
+    let threads = procfs::process::Process::new(process)
+        .and_then(|process| process.tasks())
+        .into_iter()
+        .flatten()
+        .flatten();
+    threads.flat_map(|thread| thread.children().unwrap_or_default()).map(|child| child as i32).collect()
+}

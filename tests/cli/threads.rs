@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use procfs::process::Process;
 
-use crate::support::{Lab, RESERVING, Running, eventually};
+use crate::support::{Lab, RESERVING, Running, children, eventually};
 
 /// Policy and nice value.
 type Scheduling = (i32, i64);
@@ -29,7 +29,7 @@ fn sleeper(lab: &Lab) -> Running {
 }
 
 fn family(root: &Running) -> Vec<i32> {
-    [vec![root.pid()], inspector_proc::children(root.pid())].concat()
+    [vec![root.pid()], children(root.pid())].concat()
 }
 
 #[test]
@@ -111,7 +111,7 @@ fn all_threads_and_the_children_of_each_are_found() {
     let threads: Vec<i32> =
         Process::new(server.pid()).unwrap().tasks().unwrap().map(|task| task.unwrap().tid).collect();
     assert!(threads.len() > 2);
-    for thread in [threads, inspector_proc::children(campaign.pid())].concat() {
+    for thread in [threads, children(campaign.pid())].concat() {
         eventually("it is rescheduled", || scheduling(thread).0 == libc::SCHED_BATCH);
     }
     campaign.stop(Signal::SIGTERM);

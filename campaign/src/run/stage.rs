@@ -1,5 +1,6 @@
 //! Where a run takes place: its hosts and folders, with the inspectors in position.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -166,11 +167,15 @@ impl<'a> Stage<'a> {
             return Ok(());
         }
         let host = self.places[place].host.clone();
-        // Process 1 adopts every orphan, so its children are the tops of all trees.
+        // Each process is looked at once, or the scans of many nodes would swamp the machine.
+        let mut seen = HashSet::new();
         let roots = move || {
-            let mut roots = inspector_proc::children(1);
-            roots.retain(|process| host.as_ref().is_none_or(|host| host.runs(*process)));
-            roots
+            let present = inspector_proc::own_children();
+            let seen_before = std::mem::replace(&mut seen, present.iter().copied().collect());
+            let is_new_here = |process: &i32| {
+                !seen_before.contains(process) && host.as_ref().is_none_or(|host| host.runs(*process))
+            };
+            present.into_iter().filter(is_new_here).collect()
         };
         let (node, sharers) = (self.places[place].name.clone(), self.places.len() as u32);
         let config = inspector_proc::Config { node, roots: Box::new(roots), sharers };
