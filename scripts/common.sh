@@ -26,17 +26,30 @@ need() {
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Installing Debian's etcd would also start it as a service, so it is only unpacked.
-need_etcd() {
-    command -v etcd >/dev/null && command -v etcdctl >/dev/null && return
-    echo "unpacking etcd into $target/tools" >&2
+# unpack PROGRAM PACKAGE... is for servers: installing one would also start it as a service.
+unpack() {
+    command -v "$1" >/dev/null && return
+    echo "unpacking $1 into $target/tools" >&2
+    shift
     update_package_lists
     mkdir -p "$target/tools"
     (
         cd "$target/tools" || exit
-        apt-get download -qq etcd-server etcd-client
-        for package in *.deb; do dpkg -x "$package" .; done
+        apt-get download -qq "$@"
+        for package in *.deb; do dpkg -x "$package" . && rm "$package"; done
     )
+}
+
+need_servers() {
+    # xmllint brings the libraries that the PostgreSQL server needs beyond its client's.
+    need sqlite3:sqlite3 redis-cli:redis-tools psql:postgresql-client xmllint:libxml2-utils
+    unpack etcd etcd-server
+    unpack etcdctl etcd-client
+    unpack redis-server redis-server redis-tools
+    local version
+    version=$(psql --version | sed 's/[^0-9]*\([0-9]*\).*/\1/')
+    PATH=$PATH:/usr/lib/postgresql/$version/bin:$target/tools/usr/lib/postgresql/$version/bin
+    unpack initdb "postgresql-$version"
 }
 
 # Debian's own Rust is older than the code needs.

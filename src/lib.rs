@@ -2,6 +2,7 @@
 
 pub mod commands;
 mod entry;
+mod lazyfs;
 mod options;
 mod session;
 mod terminal;

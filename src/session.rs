@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, Sender};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use orchestrator_core::policy::Allowed;
-use orchestrator_core::{Fault, Local, Orchestrator, Remote, Scheduler};
+use orchestrator_core::{Crash, Fault, Local, Orchestrator, Order, Remote, Scheduler};
 use sandbox::privileges::{self, Ability};
 use sandbox::{Launcher, Network, Received, Signals};
 
@@ -19,7 +19,7 @@ use crate::options::{CoreOptions, InspectorOptions};
 
 enum Message {
     Signal(Received),
-    Shell(String),
+    Order(Order),
     /// There is nothing left to inspect.
     Ended,
 }
@@ -28,6 +28,8 @@ pub struct Session {
     pub orchestrator: Arc<dyn Orchestrator>,
     pub launcher: Launcher,
     pub node: String,
+    /// Carries out the rules that kill the command or cut its power.
+    pub on_crash: Box<dyn Fn(Crash)>,
     inbox: Receiver<Message>,
     post: Sender<Message>,
 }
@@ -47,11 +49,12 @@ pub fn inspect(
     scope: Scope,
     work: impl FnOnce(&mut Session) -> Result<u8>,
 ) -> Result<u8> {
+    let can_crash = matches!((ability, &scope), (Ability::Files, Scope::Private(_)));
     let worker = |signals: Result<Signals>| {
         let node = options.entity.unwrap_or_else(|| default_node.to_owned());
         let session = signals.and_then(|signals| match &options.orchestrator {
             Some(socket) => Session::start(signals, node, |_| connect(socket)),
-            None => Session::local(signals, node, &options.core),
+            None => Session::local(signals, node, &options.core, can_crash),
         });
         exit_code(session.and_then(|session| session.conduct(work)))
     };
@@ -80,13 +83,16 @@ fn connect(socket: &std::path::Path) -> Result<Arc<dyn Orchestrator>> {
 }
 
 impl Session {
-    pub fn local(signals: Signals, node: String, options: &CoreOptions) -> Result<Self> {
+    pub fn local(signals: Signals, node: String, options: &CoreOptions, can_crash: bool) -> Result<Self> {
         let rules = options.rules.as_deref().map(read_rules).transpose()?.unwrap_or_default();
+        if let Some(rule) = rules.iter().find(|rule| !can_crash && rule.as_crash().is_some()) {
+            bail!("only `nmz run` and `nmz-fs run` can crash a program, so this rule cannot apply: {rule}");
+        }
         let policy =
             options.policy.choice()?.build(Allowed { faults: Fault::ALL.to_vec(), during_boot: true });
         let scheduler = Scheduler::new(options.policy.seed(None), policy, rules);
         Self::start(signals, node, |post| {
-            Ok(Arc::new(Local::start(scheduler, move |command| drop(post.send(Message::Shell(command))))))
+            Ok(Arc::new(Local::start(scheduler, move |order| drop(post.send(Message::Order(order))))))
         })
     }
 
@@ -98,7 +104,14 @@ impl Session {
         let (post, inbox) = crossbeam_channel::unbounded();
         let signal_post = post.clone();
         signals.watch(move |received| drop(signal_post.send(Message::Signal(received))));
-        Ok(Self { orchestrator: orchestrator(post.clone())?, launcher: Launcher::new()?, node, inbox, post })
+        Ok(Self {
+            orchestrator: orchestrator(post.clone())?,
+            launcher: Launcher::new()?,
+            node,
+            on_crash: Box::new(drop),
+            inbox,
+            post,
+        })
     }
 
     /// Does `work`, and then says what was seen and done.
@@ -155,7 +168,9 @@ impl Session {
             match self.inbox.recv().ok()? {
                 Message::Signal(received) => return Some(received),
                 Message::Ended => return None,
-                Message::Shell(script) => {
+                Message::Order(Order::Crash { crash, .. }) => (self.on_crash)(crash),
+                Message::Order(Order::Survey { .. } | Order::Excuse { .. }) => {}
+                Message::Order(Order::Shell(script)) => {
                     let mut command = Launcher::shell(script);
                     command.stdin(Stdio::null());
                     if let Err(error) = self.start_here(command) {

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use campaign::control::Account;
 use campaign::{FAILURE_FILE, Finding, Log, Mode, Observer, Scenario, Summary};
 use indicatif::{ProgressBar, ProgressStyle};
 use orchestrator_core::Layer;
@@ -15,6 +16,7 @@ use serde_json::{Value, json};
 /// Where there is no terminal for a bar, a line is logged this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const SHOWN_FINDINGS: usize = 3;
+const SHOWN_LOSSES: usize = 12;
 
 pub struct Progress {
     bar: ProgressBar,
@@ -89,6 +91,9 @@ pub fn describe(summary: &Summary, scenario: &Scenario, mode: Mode, seed: u64) -
         write!(text, ", {}", count(summary.errors.len() as u64, "error"))?;
     }
     writeln!(text, " (seed {seed})\n{}", summary.tally)?;
+    if summary.exhausted {
+        writeln!(text, "stopped here: more runs could only repeat the faults and states already tried")?;
+    }
     if summary.passed > 0 || !summary.failures.is_empty() {
         describe_silence(&mut text, summary, scenario)?;
     }
@@ -109,6 +114,11 @@ fn describe_finding(text: &mut String, finding: &Finding, failed: bool) -> fmt::
         if *total > rules.len() {
             writeln!(text, "    and {} more", total - rules.len())?;
         }
+    }
+    let losses: Vec<String> = finding.crashes.iter().flat_map(Account::lines).collect();
+    losses.iter().take(SHOWN_LOSSES).try_for_each(|line| writeln!(text, "  {line}"))?;
+    if losses.len() > SHOWN_LOSSES {
+        writeln!(text, "    and more, in losses.log")?;
     }
     text.extend(finding.witness.as_ref().map(quote));
     if failed {
@@ -165,11 +175,21 @@ fn describe_silence(text: &mut String, summary: &Summary, scenario: &Scenario) -
     Ok(())
 }
 
+pub fn losses_json(accounts: &[Account]) -> Value {
+    let of_node = |account: &Account| -> Vec<Value> {
+        let mut losses: Vec<Value> = account.losses.listed.iter().map(|loss| json!(loss)).collect();
+        losses.iter_mut().for_each(|loss| loss["node"] = account.node.as_str().into());
+        losses
+    };
+    accounts.iter().flat_map(of_node).collect()
+}
+
 pub fn json(summary: &Summary, seed: u64) -> Value {
     let finding = |finding: &Finding| json!({"run": finding.run.to_string(), "attempt": finding.attempt, "reason": finding.reason});
     let failure = |failure: &Finding| {
         let mut object = finding(failure);
         object["file"] = failure.folder.join(FAILURE_FILE).to_string_lossy().into();
+        object["lost"] = losses_json(&failure.crashes);
         object
     };
     let events = |layer| summary.tally.events(layer);
@@ -179,6 +199,7 @@ pub fn json(summary: &Summary, seed: u64) -> Value {
         "failed": summary.failures.len(),
         "errors": summary.errors.len(),
         "broken": summary.broken,
+        "exhausted": summary.exhausted,
         "seconds": summary.elapsed.as_secs_f64(),
         "cpu_seconds": summary.cpu.as_secs_f64(),
         "seed": seed,

@@ -1,6 +1,7 @@
 //! What nmz costs, beside no interception and beside bindfs. `scripts/bench` runs it as root in
 //! private namespaces. Arguments select sections; it exits 1 if a goal is missed.
 
+mod files;
 mod loads;
 
 use std::path::Path;
@@ -29,8 +30,17 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 6] =
-        [("core", core), ("fs", files), ("net", packets), ("proc", threads), ("run", runs), ("hunt", hunt)];
+    let sections: [(&str, Section); 9] = [
+        ("core", core),
+        ("fs", files::beside_bindfs),
+        ("db", files::databases),
+        ("memory", files::memory),
+        ("net", packets),
+        ("proc", threads),
+        ("run", runs),
+        ("hunt", hunt),
+        ("crash", crashes),
+    ];
     let chosen = sections
         .iter()
         .filter(|(name, _)| arguments.is_empty() || arguments.iter().any(|wanted| wanted == name));
@@ -74,7 +84,7 @@ fn core(scratch: &Path) -> bool {
         node: "db1",
         op: Op::Write,
         target: path,
-        detail: Detail::File { path, offset: 0, length: 1 },
+        detail: Detail::File { path, offset: 0, length: 1, caller: "etcd", thread: 1 },
     });
     let events: Vec<Event> = events.collect();
     let scheduler = |policy: Choice| Scheduler::new(1, policy.build(Allowed::default()), Vec::new());
@@ -119,31 +129,6 @@ fn core(scratch: &Path) -> bool {
         judge(millions, (name == "alone, dumb").then_some(3.0))
     });
     rows.filter(|met| !met).count() == 0
-}
-
-fn files(scratch: &Path) -> bool {
-    let (backing, bound) = (scratch.join("backing"), scratch.join("bindfs"));
-    [&backing, &bound].iter().for_each(|folder| fs::create_dir(folder).unwrap());
-    assert!(
-        Command::new("bindfs").args([&backing, &bound]).status().expect("bindfs is not installed").success()
-    );
-    let nmz_fs = [env!("CARGO_BIN_EXE_nmz-fs"), "run", "--policy", "dumb", "--dir", ".", "--"];
-
-    println!(
-        "\n{:28}{:>10}{:>10}{:>10}{:>10}{:>10}",
-        "files on tmpfs, per second", "native", "bindfs", "nmz-fs", "/ native", "/ bindfs"
-    );
-    let rows = ["4 KiB write", "4 KiB write + fsync", "4 KiB read", "1 MiB write", "create, stat, unlink"]
-        .map(|load| {
-            let [native, bindfs, nmz] =
-                medians([&|| measure(&[], &backing, load), &|| measure(&[], &bound, load), &|| {
-                    measure(&nmz_fs, &backing, load)
-                }]);
-            print!("{load:28}{native:10.0}{bindfs:10.0}{nmz:10.0}{:10.2}{:10.2}", nmz / native, nmz / bindfs);
-            judge(nmz / bindfs, (load == "4 KiB write").then_some(3.0))
-        });
-    inspector_fs::unmount(&bound).unwrap();
-    rows.iter().all(|met| *met)
 }
 
 fn beside_native(title: &str, wrapper: &[&str], folder: &Path, loads: &[(&str, Option<f64>)]) -> bool {
@@ -211,22 +196,8 @@ fn hunt(scratch: &Path) -> bool {
     println!("\n{:28}{:>10}{:>10}{:>10}{:>10}", "stale-cache, 20 seeds", "found", "median", "worst", "CPU s");
     let policies: [&[&str]; 3] = [&["--policy", "auto"], &["--delay", "0ms..5ms"], &["--delay", "0ms..30ms"]];
     for policy in policies {
-        let hunt = |seed: u64| {
-            campaign(
-                scratch,
-                &[policy, &["--seed", &seed.to_string(), "--", program.to_str().unwrap()]].concat(),
-            )
-        };
-        let hunts: Vec<Value> = (1..=HUNTS).map(hunt).collect();
-        let column = |key: &str| hunts.iter().map(|hunt| hunt[key].as_f64().unwrap()).collect::<Vec<_>>();
-        let (found, worst) =
-            (column("failed").iter().sum::<f64>(), column("runs").into_iter().fold(0.0, f64::max));
-        println!(
-            "{:28}{found:10}{:10}{worst:10}{:10.2}",
-            policy.join(" "),
-            median(column("runs")),
-            median(column("cpu_seconds"))
-        );
+        hunts(scratch, &policy.join(" "), &[policy, &["--", program.to_str().unwrap()]].concat());
+        println!();
     }
     let started = Instant::now();
     let plain =
@@ -234,4 +205,45 @@ fn hunt(scratch: &Path) -> bool {
     let failed = (0..1000).filter(|_| !plain()).count();
     println!("plain loop: {failed} of 1000 runs failed in {:.0} s", started.elapsed().as_secs_f64());
     true
+}
+
+fn crashes(scratch: &Path) -> bool {
+    let scenario = |name: &str| {
+        format!("{}/examples/{}.toml", env!("CARGO_MANIFEST_DIR"), name.replace('/', "-power-loss/"))
+    };
+    let cases = [
+        ("sqlite/wal-normal", Some(("sqlite/wal-full", 300))),
+        ("sqlite/rollback-full", Some(("sqlite/rollback-extra", 300))),
+        ("redis/everysec", Some(("redis/always", 300))),
+        ("redis/acl-save", None),
+        ("postgres/fsync-off", Some(("postgres/defaults", 50))),
+    ];
+    println!("\n{:28}{:>10}{:>10}{:>10}{:>10}", "power loss, 20 seeds", "found", "median", "worst", "CPU s");
+    let rows = cases.map(|(case, twin)| {
+        let found = hunts(scratch, case, &["--runs", "20", &scenario(case)]);
+        let mut met = judge(found, Some(HUNTS as f64));
+        if let Some((twin, runs)) = twin {
+            let summary = campaign(scratch, &["--keep-going", "--runs", &runs.to_string(), &scenario(twin)]);
+            let [passed, seconds] = ["passed", "seconds"].map(|key| summary[key].as_f64().unwrap());
+            print!("  {twin}: {passed} of {} runs passed in {seconds:.0} s", summary["runs"]);
+            met &= judge(passed, Some(runs.into()));
+        }
+        met
+    });
+    rows.iter().all(|met| *met)
+}
+
+/// Starts a line of the table, and returns how many of the campaigns found a failure.
+fn hunts(scratch: &Path, title: &str, arguments: &[&str]) -> f64 {
+    let hunt = |seed: u64| campaign(scratch, &[&["--seed", &seed.to_string()], arguments].concat());
+    let hunts: Vec<Value> = (1..=HUNTS).map(hunt).collect();
+    let column = |key: &str| hunts.iter().map(|hunt| hunt[key].as_f64().unwrap()).collect::<Vec<_>>();
+    let (found, worst) =
+        (column("failed").iter().sum::<f64>(), column("runs").into_iter().fold(0.0, f64::max));
+    print!(
+        "{title:28}{found:10}{:10}{worst:10}{:10.2}",
+        median(column("runs")),
+        median(column("cpu_seconds"))
+    );
+    found
 }

@@ -1,5 +1,7 @@
 //! A campaign runs a [`Scenario`] again and again, each time disturbed differently, until a run fails.
 
+mod agenda;
+pub mod control;
 mod node;
 pub mod run;
 mod scenario;
@@ -7,6 +9,7 @@ mod search;
 mod summary;
 pub mod toml_file;
 mod trials;
+mod wire;
 
 pub use run::Log;
 pub use scenario::{CommandLine, Scenario};

@@ -10,7 +10,7 @@ pub const CLIENT: &str = "client";
 /// The one node of a scenario that names none: the workload itself.
 pub const MAIN: &str = "main";
 /// Hosts and logs already go by these.
-const RESERVED: [&str; 7] = [CLIENT, "localhost", "build", "setup", "workload", "check", "rules"];
+const RESERVED: [&str; 8] = [CLIENT, "localhost", "build", "setup", "workload", "check", "rules", "losses"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

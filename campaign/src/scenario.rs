@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use inspector_fs::Model;
 use orchestrator_core::policy::Allowed;
 use orchestrator_core::{Fault, Layer, Rule, duration};
 use sandbox::MOST_HOSTS;
@@ -29,7 +30,8 @@ pub struct Scenario {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<Fault>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    boot_faults: bool,
+    pub(crate) boot_faults: bool,
+    pub disk_model: Option<Model>,
     pub only: Option<Vec<Layer>>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub host_network: bool,
@@ -68,6 +70,7 @@ impl Scenario {
             timeout: None,
             faults: Vec::new(),
             boot_faults: false,
+            disk_model: None,
             only: None,
             host_network: false,
             dirs: Vec::new(),
@@ -122,6 +125,17 @@ impl Scenario {
             "nodes need hosts of their own, so they cannot use the host network"
         );
 
+        if let Some(fault) = self.faults.iter().find(|fault| fault.is_crash()) {
+            ensure!(
+                !self.is_bare() || self.check.is_some(),
+                "the fault `{fault}` cuts the command off, so something must judge what is left: add --check CMD"
+            );
+        }
+        ensure!(
+            self.inspects(Layer::Fs) || !self.faults.contains(&Fault::PowerLoss),
+            "the fault `power-loss` needs files to be inspected; add fs to `only`"
+        );
+
         let mut names = HashSet::new();
         for Instance { name, .. } in self.instances() {
             ensure!(names.insert(name.clone()), "two nodes are called `{name}`; rename one");
@@ -155,6 +169,13 @@ impl Scenario {
                 "a fault during start-up needs `boot_faults = true`"
             );
         }
+        if let (Some(_), Some(node)) = (rule.as_crash(), &rule.when.node) {
+            let victim = senders.iter().find(|name| node.matches(name));
+            ensure!(
+                victim.is_none_or(|name| self.can_crash(name)),
+                "`{CLIENT}` runs the workload, and cannot crash"
+            );
+        }
         for node in [&rule.when].into_iter().chain(&rule.until).flat_map(|trigger| &trigger.node) {
             ensure!(
                 senders.iter().any(|name| node.matches(name)),
@@ -177,6 +198,10 @@ impl Scenario {
     /// The node that setup, workload and check belong to.
     pub(crate) fn client(&self) -> &'static str {
         if self.is_bare() { MAIN } else { CLIENT }
+    }
+
+    pub(crate) fn can_crash(&self, node: &str) -> bool {
+        node != CLIENT
     }
 
     fn senders(&self) -> Vec<String> {
@@ -211,7 +236,7 @@ impl Scenario {
         for rule in &self.rules {
             text += "\n[[rule]]\n";
             let table = toml::Table::try_from(rule)?;
-            for key in ["when", "do", "until"] {
+            for key in ["when", "do", "until", "keep"] {
                 text.extend(table.get(key).map(|value| format!("{key} = {value}\n")));
             }
         }

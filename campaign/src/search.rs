@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use history::Verdict;
-use orchestrator_core::policy::{Choice, Planner};
+use orchestrator_core::policy::Choice;
 use orchestrator_core::{Dice, Layer, ThreadPolicy};
 use parking_lot::{Mutex, RwLock};
 use sandbox::privileges::{self, Ability};
 
+use crate::agenda::Agenda;
 use crate::run::{Job, Log, Outcome};
 use crate::summary::Ledger;
 use crate::trials::perform;
@@ -55,8 +56,8 @@ struct Campaign<'a> {
     interrupt: &'a Interrupt,
     observer: &'a dyn Observer,
     ledger: Mutex<Ledger<'a>>,
-    /// How many runs have been started, and what plans the next if the policy is `auto`.
-    agenda: Mutex<(u64, Option<Planner>)>,
+    /// How many runs have been started, and what plans the disturbed ones.
+    agenda: Mutex<(u64, Option<Agenda>)>,
     /// A run holds it for reading, or for writing to be alone.
     floor: RwLock<()>,
     one_at_a_time: AtomicBool,
@@ -91,8 +92,9 @@ pub fn search(
         campaign.scenario.set_timeout(scenario.timeout().unwrap_or(derived));
         campaign.explore(policy, &first)?;
     }
-    let ledger = campaign.ledger.into_inner();
-    Ok(Summary { elapsed: ledger.elapsed(), ..ledger.summary })
+    let (exhausted, ledger) =
+        (campaign.is_exhausted() && !interrupt.is_raised(), campaign.ledger.into_inner());
+    Ok(Summary { elapsed: ledger.elapsed(), exhausted, ..ledger.summary })
 }
 
 fn abilities(scenario: &Scenario) -> Vec<Ability> {
@@ -111,8 +113,10 @@ impl Campaign<'_> {
         let Some(script) = &self.scenario.build else { return Ok(()) };
         let mut scenario = Scenario::bare(CommandLine::Shell(script.clone()), self.scenario.folder.clone());
         (scenario.host_network, scenario.only) = (true, Some(Vec::new()));
-        let outcome =
-            perform(&Job { scenario, seed: self.options.seed, policy: Choice::Dumb }, self.interrupt);
+        let outcome = perform(
+            &Job { scenario, seed: self.options.seed, policy: Choice::Dumb, teaches: false },
+            self.interrupt,
+        );
         if let Some(reason) = outcome.verdict.as_ref().and_then(Verdict::reason) {
             let output = outcome.witness().map(|log| log.text).unwrap_or_default();
             bail!("{}\n{}", reason.replacen("workload", "build", 1), output.trim_end());
@@ -123,7 +127,7 @@ impl Campaign<'_> {
     /// Runs undisturbed until a run passes, and returns that run.
     fn baseline(&self) -> Result<Option<Outcome>> {
         for tries in 1..=TRIES_UNDISTURBED {
-            let job = self.next_job(Choice::Dumb, false);
+            let job = Job { teaches: true, ..self.next_job(Choice::Dumb, false) };
             let outcome = perform(&job, self.interrupt);
             self.ledger.lock().record(&job, false, &outcome)?;
             match outcome.verdict {
@@ -145,10 +149,7 @@ impl Campaign<'_> {
     }
 
     fn explore(&self, policy: Choice, first: &Outcome) -> Result<()> {
-        if policy == Choice::Auto {
-            self.agenda.lock().1 =
-                Some(Planner::new(&first.report.classes, first.length, self.scenario.allowed()));
-        }
+        self.agenda.lock().1 = Some(Agenda::new(&self.scenario, policy, self.options.seed, first));
         let jobs = self.options.jobs.unwrap_or_else(|| self.jobs_that_fit(policy, first));
         if jobs > 1 && self.runs_can_collide() {
             // Two show whether runs get in each other's way, and leave the rest for the search.
@@ -193,6 +194,7 @@ impl Campaign<'_> {
                 } else {
                     perform(&job, self.interrupt)
                 };
+                self.agenda.lock().1.iter_mut().for_each(|agenda| agenda.observe(&outcome));
                 let mut ledger = self.ledger.lock();
                 // Only the first failure counts, unless all are wanted.
                 if self.options.keep_going || ledger.summary.runs() == ledger.summary.passed {
@@ -209,26 +211,30 @@ impl Campaign<'_> {
         })
     }
 
+    fn is_exhausted(&self) -> bool {
+        self.agenda.lock().1.as_ref().is_some_and(Agenda::is_exhausted)
+    }
+
     fn is_over(&self) -> bool {
-        let ledger = self.ledger.lock();
-        self.interrupt.is_raised()
+        let (exhausted, ledger) = (self.is_exhausted(), self.ledger.lock());
+        exhausted
+            || self.interrupt.is_raised()
             || self.options.time.is_some_and(|time| ledger.elapsed() >= time)
             || (!self.options.keep_going && ledger.summary.runs() > ledger.summary.passed)
     }
 
     fn next_job(&self, policy: Choice, disturbed: bool) -> Job {
-        let (started, planner) = &mut *self.agenda.lock();
+        let (started, agenda) = &mut *self.agenda.lock();
         *started += 1;
         let seed = match self.options.mode {
             Mode::Replay => self.options.seed,
             Mode::Search(_) => Dice::new(self.options.seed).fork(*started).below(SEED_BOUND),
         };
-        let mut job = Job { scenario: self.scenario.clone(), seed, policy };
+        let mut job = Job { scenario: self.scenario.clone(), seed, policy, teaches: false };
         if !disturbed {
             job.scenario.rules.clear();
-        } else if let Some(planner) = planner {
-            job.scenario.rules.extend(planner.propose(seed));
-            job.policy = Choice::Dumb;
+        } else if let Some(agenda) = agenda {
+            agenda.plan(&mut job);
         }
         job
     }

@@ -9,6 +9,7 @@ use orchestrator_core::policy::Choice;
 use orchestrator_core::{Fired, Rule, Tally};
 
 use crate::Scenario;
+use crate::control::Account;
 use crate::run::{Job, Log, Outcome};
 
 pub const FAILURE_FILE: &str = "failure.toml";
@@ -28,6 +29,8 @@ pub struct Summary {
     pub errors: Vec<Finding>,
     /// The program fails without being disturbed, every time.
     pub broken: bool,
+    /// Every fault was tried, and further runs could only have repeated them.
+    pub exhausted: bool,
     pub elapsed: Duration,
     pub cpu: Duration,
     pub tally: Tally,
@@ -55,9 +58,12 @@ pub struct Finding {
     pub rules: (Vec<Rule>, usize),
     /// The end of the log that says most about it.
     pub witness: Option<Log>,
+    /// The start of what each crash lost.
+    pub crashes: Vec<Account>,
 }
 
 const SHOWN_RULES: usize = 10;
+const SHOWN_LOSSES: usize = 1000;
 const SHOWN_LINES: usize = 15;
 const SHOWN_LINE_LENGTH: usize = 400;
 
@@ -135,6 +141,7 @@ impl<'a> Ledger<'a> {
             folder: Store::run_folder(self.store_folder, run),
             rules: (fired.iter().take(SHOWN_RULES).map(|fired| fired.rule.clone()).collect(), fired.len()),
             witness: outcome.witness().map(Log::tail),
+            crashes: outcome.crashes.iter().map(abridged).collect(),
         };
         match verdict {
             Verdict::Passed => summary.passed += 1,
@@ -166,6 +173,14 @@ impl Log {
         lines.reverse();
         Self { text: lines.join("\n"), ..self }
     }
+}
+
+fn abridged(crash: &Account) -> Account {
+    let mut crash = crash.clone();
+    let losses = &mut crash.losses;
+    losses.unlisted += losses.listed.split_off(losses.listed.len().min(SHOWN_LOSSES)).len() as u64;
+    losses.listed.shrink_to_fit();
+    crash
 }
 
 fn failure_file(job: &Job, verdict: &Verdict, fired: &[Fired]) -> Result<String> {

@@ -12,6 +12,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
 use crate::run::{self, Job, Outcome};
+use crate::wire;
 
 /// Cancels the runs under way and all later ones, from any thread.
 #[derive(Clone, Default)]
@@ -54,12 +55,12 @@ fn try_perform(job: &Job, interrupt: &Interrupt) -> Result<Outcome> {
         .spawn()
         .context("cannot start a run")?;
 
-    let outcome = run::send(&socket, job).and_then(|()| {
+    let outcome = wire::send(&socket, job).and_then(|()| {
         interrupt.0.lock().running.insert(child.id(), socket.try_clone()?);
         if interrupt.is_raised() {
             interrupt.raise();
         }
-        run::receive(&socket)
+        wire::receive(&socket)
     });
     interrupt.0.lock().running.remove(&child.id());
     drop(socket);

@@ -1,17 +1,25 @@
-//! A passthrough file system that reports each operation as an event before it happens, so that the
-//! orchestrator can hold it or fail it.
+//! A passthrough file system that reports each operation as an event, so that the orchestrator can
+//! hold it or fail it, and that can undo whatever a power cut would lose.
 //!
 //! One thread receives and performs operations. Only held operations, and syncs that have to wait
 //! for a disk, move to other threads.
 
-mod backing;
+mod caller;
+mod descriptors;
+mod disk;
 mod filesystem;
 mod gate;
-mod inodes;
+mod inode;
+mod listings;
 mod mount;
+mod power;
 mod reply;
 mod stable_path;
 mod syncs;
 mod sys;
+mod tree;
+mod volume;
 
+pub use disk::Disk;
 pub use mount::{Config, Mount, Ownership, unmount};
+pub use power::{Loss, Losses, Model, Timing};

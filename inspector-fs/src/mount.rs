@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fuser::{Session, SessionACL};
@@ -14,9 +15,18 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{getegid, geteuid};
 use orchestrator_core::Orchestrator;
 
-use crate::backing::Backing;
 use crate::filesystem::Inspector;
 use crate::gate::Gate;
+use crate::listings::Listings;
+use crate::power::{Spill, Unsynced};
+use crate::syncs::Syncs;
+use crate::tree::Tree;
+use crate::volume::Volume;
+use crate::{Disk, Model, descriptors};
+
+/// How long a change made behind the mount can go unnoticed.
+const SHARED_TTL: Duration = Duration::from_secs(1);
+const SCRATCH_TTL: Duration = Duration::from_secs(3600);
 
 pub struct Config {
     pub backing: PathBuf,
@@ -26,6 +36,9 @@ pub struct Config {
     /// Goes before each path in events, to tell several mounts of one node apart.
     pub prefix: String,
     pub ownership: Ownership,
+    pub model: Model,
+    /// A folder outside every mount of this process, for an unnamed file of unsynced changes.
+    pub spill: PathBuf,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,7 +50,8 @@ pub enum Ownership {
 }
 
 pub struct Mount {
-    backing: Arc<Backing>,
+    disk: Arc<Disk>,
+    gate: Arc<Gate>,
     device: RawFd,
     mountpoint: PathBuf,
 }
@@ -60,7 +74,7 @@ impl Mount {
             mountpoint.display(),
             backing_path.display()
         );
-        let backing = Arc::new(Backing::open(&backing_path, config.prefix, config.ownership)?);
+        let disk = Disk::new(volume(&config, &backing_path)?);
 
         let device = File::options().read(true).write(true).open("/dev/fuse");
         let device = device.context("cannot open /dev/fuse (`nmz doctor` says how to get it)")?;
@@ -81,12 +95,28 @@ impl Mount {
 
         crate::sys::keep_large_buffers_untouched();
         let gate = Gate::new(orchestrator, config.node);
-        let inspector = Inspector::new(Arc::clone(&backing), gate, raw_device);
+        let inspector =
+            Inspector::new(Arc::clone(&disk), Arc::clone(&gate), Syncs::new(config.ownership), raw_device);
         let session = Session::from_fd(inspector, device.into(), SessionACL::All, fuser::Config::default())
             .inspect_err(|_| drop(unmount(&mountpoint)))
             .context("the kernel refused the FUSE session")?;
+        disk.notifier.get_or_init(|| session.notifier());
         thread::spawn(move || on_end(session.run()));
-        Ok(Self { backing, device: raw_device, mountpoint })
+        Ok(Self { disk, gate, device: raw_device, mountpoint })
+    }
+
+    pub fn disk(&self) -> &Arc<Disk> {
+        &self.disk
+    }
+
+    /// The number that `stat` gives for its files. Asking for it sends no request.
+    pub fn device_number(&self) -> io::Result<u64> {
+        Ok(crate::sys::cached_device(&self.mountpoint)?)
+    }
+
+    /// Call it once the node's processes have been sent SIGKILL. What they had held never happens.
+    pub fn abandon_holds(&self) {
+        self.gate.clear();
     }
 
     /// The descriptor that keeps the mount alive. A forked child must close it before it touches
@@ -101,8 +131,8 @@ impl Mount {
 
     /// Says so if the inspector itself made an operation fail.
     pub fn trouble(&self) -> Option<String> {
-        self.backing.ran_out_of_descriptors().then(|| {
-            "the file inspector ran out of descriptors: it needs one for each file in use; raise `ulimit -Hn`".to_owned()
+        descriptors::ran_out().then(|| {
+            "the file inspector ran out of descriptors: it needs one for each deleted file that is still open; raise `ulimit -Hn`".to_owned()
         })
     }
 }
@@ -110,6 +140,17 @@ impl Mount {
 /// Detaches the mount even while it is in use.
 pub fn unmount(mountpoint: &Path) -> io::Result<()> {
     Ok(nix::mount::umount2(mountpoint, MntFlags::MNT_DETACH)?)
+}
+
+fn volume(config: &Config, backing: &Path) -> Result<Volume> {
+    let tree =
+        Tree::open(backing, &config.prefix).with_context(|| format!("cannot open {}", backing.display()))?;
+    let spill = Spill::new(&config.spill).with_context(|| {
+        format!("cannot keep unsynced changes in {}; set TMPDIR to a writable folder", config.spill.display())
+    })?;
+    let unsynced = Unsynced::new(config.model, spill, Spill::share_of(backing)?);
+    let ttl = if config.ownership == Ownership::Shared { SHARED_TTL } else { SCRATCH_TTL };
+    Ok(Volume { tree, unsynced, listings: Listings::default(), ttl })
 }
 
 fn folder(path: &Path) -> Result<PathBuf> {

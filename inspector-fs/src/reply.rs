@@ -3,17 +3,21 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{
-    FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr,
+    FileAttr, FileHandle, FopenFlags, Generation, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
+    ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr,
 };
 use nix::errno::Errno;
-use nix::sys::stat::FileStat;
 use nix::sys::statvfs::Statvfs;
+
+use crate::inode::Inode;
+use crate::sys::Stat;
 
 /// A file's attributes, and how long the kernel may trust them.
 pub struct Attributes {
     pub attr: FileAttr,
-    pub ttl: Duration,
+    ttl: Duration,
+    /// Tells the kernel when an inode number has passed to another file.
+    generation: Generation,
 }
 
 pub struct Opened {
@@ -21,9 +25,10 @@ pub struct Opened {
     pub flags: FopenFlags,
 }
 
-pub enum Xattr {
-    Size(usize),
-    Value(Vec<u8>),
+pub struct Xattr {
+    pub value: Vec<u8>,
+    /// The size of the caller's buffer. With none, it asks how much it needs.
+    pub room: u32,
 }
 
 pub trait Refuse: Send + Sized + 'static {
@@ -65,14 +70,15 @@ replies! {
     ReplyWrite: |reply, written: usize| reply.written(written as u32);
     ReplyLseek: |reply, offset: i64| reply.offset(offset as u64);
     ReplyAttr: |reply, file: Attributes| reply.attr(&file.ttl, &file.attr);
-    ReplyEntry: |reply, file: Attributes| reply.entry(&file.ttl, &file.attr, Generation(0));
+    ReplyEntry: |reply, file: Attributes| reply.entry(&file.ttl, &file.attr, file.generation);
     ReplyOpen: |reply, opened: Opened| reply.opened(opened.handle, opened.flags);
     ReplyCreate: |reply, (file, opened): (Attributes, Opened)| {
-        reply.created(&file.ttl, &file.attr, Generation(0), opened.handle, opened.flags)
+        reply.created(&file.ttl, &file.attr, file.generation, opened.handle, opened.flags)
     };
-    ReplyXattr: |reply, xattr: Xattr| match xattr {
-        Xattr::Size(size) => reply.size(size as u32),
-        Xattr::Value(value) => reply.data(&value),
+    ReplyXattr: |reply, xattr: Xattr| match xattr.value.len() as u32 {
+        size if xattr.room == 0 => reply.size(size),
+        size if size > xattr.room => reply.refuse(Errno::ERANGE),
+        _ => reply.data(&xattr.value),
     };
     ReplyStatfs: |reply, fs: Statvfs| reply.statfs(
         fs.blocks(),
@@ -86,39 +92,32 @@ replies! {
     );
 }
 
-pub const KINDS: [(FileType, libc::mode_t); 7] = [
-    (FileType::RegularFile, libc::S_IFREG),
-    (FileType::Directory, libc::S_IFDIR),
-    (FileType::Symlink, libc::S_IFLNK),
-    (FileType::NamedPipe, libc::S_IFIFO),
-    (FileType::Socket, libc::S_IFSOCK),
-    (FileType::CharDevice, libc::S_IFCHR),
-    (FileType::BlockDevice, libc::S_IFBLK),
-];
-
-pub fn attr_of(ino: INodeNo, stat: &FileStat) -> FileAttr {
-    let kind = KINDS.iter().find(|(_, bits)| *bits == stat.st_mode & libc::S_IFMT);
-    FileAttr {
-        ino,
-        size: stat.st_size as u64,
-        blocks: stat.st_blocks as u64,
-        atime: time_of(stat.st_atime, stat.st_atime_nsec),
-        mtime: time_of(stat.st_mtime, stat.st_mtime_nsec),
-        ctime: time_of(stat.st_ctime, stat.st_ctime_nsec),
-        crtime: UNIX_EPOCH,
-        kind: kind.map_or(FileType::RegularFile, |(kind, _)| *kind),
-        perm: (stat.st_mode & 0o7777) as u16,
-        nlink: stat.st_nlink as u32,
-        uid: stat.st_uid,
-        gid: stat.st_gid,
-        rdev: stat.st_rdev as u32,
-        blksize: stat.st_blksize as u32,
-        flags: 0,
+impl Attributes {
+    pub fn new(inode: &Inode, stat: &Stat, ttl: Duration) -> Self {
+        let attr = FileAttr {
+            ino: inode.number,
+            size: stat.stx_size,
+            blocks: stat.stx_blocks,
+            atime: time_of(stat.stx_atime),
+            mtime: time_of(stat.stx_mtime),
+            ctime: time_of(stat.stx_ctime),
+            crtime: UNIX_EPOCH,
+            kind: inode.kind,
+            perm: stat.stx_mode & 0o7777,
+            nlink: stat.stx_nlink,
+            uid: stat.stx_uid,
+            gid: stat.stx_gid,
+            rdev: stat.special_device() as u32,
+            blksize: stat.stx_blksize,
+            flags: 0,
+        };
+        let birth = inode.identity.birth.unwrap_or(0);
+        Self { attr, ttl, generation: Generation(birth % u64::from(i32::MAX.unsigned_abs())) }
     }
 }
 
-fn time_of(seconds: i64, nanoseconds: i64) -> SystemTime {
-    let whole = Duration::from_secs(seconds.unsigned_abs());
-    let second = if seconds < 0 { UNIX_EPOCH - whole } else { UNIX_EPOCH + whole };
-    second + Duration::from_nanos(nanoseconds as u64)
+fn time_of(time: libc::statx_timestamp) -> SystemTime {
+    let whole = Duration::from_secs(time.tv_sec.unsigned_abs());
+    let second = if time.tv_sec < 0 { UNIX_EPOCH - whole } else { UNIX_EPOCH + whole };
+    second + Duration::from_nanos(time.tv_nsec.into())
 }

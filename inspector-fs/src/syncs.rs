@@ -1,14 +1,16 @@
 //! Syncs wait for a disk, so they run beside the thread that serves all other operations.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread;
 
 use crossbeam_channel::Sender;
+use fuser::InitFlags;
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::{fdatasync, fsync};
 
 use crate::Ownership;
+use crate::descriptors::Use;
+use crate::inode::Inode;
 
 /// Enough for concurrent syncs to share a journal commit.
 const THREADS: usize = 8;
@@ -35,14 +37,23 @@ impl Syncs {
         }))
     }
 
+    /// A run's own calls of sync(2) are noticed elsewhere, and those of the rest of the machine must
+    /// not reach its folders.
+    pub fn wanted_capabilities(&self) -> InitFlags {
+        if self.0.is_some() { InitFlags::FUSE_HAS_SYNCFS } else { InitFlags::empty() }
+    }
+
     pub fn sync(
         &self,
-        file: Arc<OwnedFd>,
+        inode: &Arc<Inode>,
         extent: Extent,
         done: impl FnOnce(nix::Result<()>) + Send + 'static,
     ) {
-        let in_memory = || fstatfs(&file).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC);
-        let Some(jobs) = self.0.as_ref().filter(|_| !in_memory()) else { return done(Ok(())) };
+        let Some(jobs) = &self.0 else { return done(Ok(())) };
+        let file = match inode.descriptor(Use::Read) {
+            Ok(file) if !fstatfs(&file).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC) => file,
+            in_memory_or_gone => return done(in_memory_or_gone.map(drop)),
+        };
         let job = move || match extent {
             Extent::Data => done(fdatasync(file)),
             Extent::All => done(fsync(file)),

@@ -174,5 +174,5 @@ impl Receiver {
 }
 
 fn accepts(outcome: &Outcome) -> bool {
-    *outcome != Outcome::Fail
+    *outcome != Outcome::Drop
 }

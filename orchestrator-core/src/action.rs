@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::words::named_enum;
-use crate::{Layer, Scheduling, ThreadPolicy, duration};
+use crate::{Layer, Op, Scheduling, ThreadPolicy, Ticket, duration};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -14,7 +14,13 @@ pub enum Action {
     Accept,
     Hold(#[serde(with = "duration")] Duration),
     IoError,
+    Fail(FileError),
+    /// Only the first half is written, and the program is told so.
+    ShortWrite,
     Drop,
+    /// The event's node is killed while the event is held.
+    Kill,
+    PowerLoss,
     Schedule(ThreadPolicy),
     /// Starts `sh -c` without waiting for it, and leaves the event to later rules and the policy.
     Shell(String),
@@ -25,17 +31,23 @@ pub enum Action {
 impl Action {
     pub fn fault(&self) -> Option<Fault> {
         match self {
-            Self::IoError => Some(Fault::IoError),
+            Self::IoError | Self::Fail(_) | Self::ShortWrite => Some(Fault::IoError),
+            Self::Kill => Some(Fault::Kill),
+            Self::PowerLoss => Some(Fault::PowerLoss),
             Self::Drop => Some(Fault::Drop),
             _ => None,
         }
     }
 
-    pub fn applies_to(&self, layer: Layer) -> bool {
+    pub fn applies_to(&self, op: Op) -> bool {
+        let layer = op.layer();
         match self {
-            Self::Accept | Self::Shell(_) | Self::Nothing => true,
+            Self::Accept | Self::Shell(_) | Self::Nothing | Self::Kill | Self::PowerLoss => true,
             Self::Hold(_) => matches!(layer, Layer::Fs | Layer::Net | Layer::App),
-            Self::IoError => layer == Layer::Fs,
+            Self::IoError | Self::Fail(FileError::Io) => layer == Layer::Fs && op != Op::Release,
+            Self::Fail(FileError::NoSpace | FileError::Quota) => op.takes_space(),
+            Self::Fail(FileError::ReadOnly) => op.changes_disk(),
+            Self::ShortWrite => op == Op::Write,
             Self::Drop => layer == Layer::Net,
             Self::Schedule(_) => layer == Layer::Proc,
         }
@@ -51,20 +63,33 @@ named_enum! {
     Fault {
         Drop = "drop",
         IoError = "io-error",
+        Kill = "kill",
+        PowerLoss = "power-loss",
     }
 }
 
 impl Fault {
-    pub fn action(self) -> Action {
-        match self {
-            Self::Drop => Action::Drop,
-            Self::IoError => Action::IoError,
-        }
+    pub fn is_crash(self) -> bool {
+        matches!(self, Self::Kill | Self::PowerLoss)
     }
 
-    /// The first of `allowed` that can strike an event of `layer`.
-    pub(crate) fn fitting(allowed: &[Self], layer: Layer) -> Option<Action> {
-        allowed.iter().map(|fault| fault.action()).find(|action| action.applies_to(layer))
+    /// The first of `allowed` that can strike `op` and nothing else.
+    pub(crate) fn fitting(allowed: &[Self], op: Op) -> Option<Action> {
+        let action = |fault: &Self| match fault {
+            Self::Drop => Some(Action::Drop),
+            Self::IoError => Some(Action::IoError),
+            Self::Kill | Self::PowerLoss => None,
+        };
+        allowed.iter().filter_map(action).find(|action| action.applies_to(op))
+    }
+}
+
+named_enum! {
+    FileError {
+        Io = "EIO",
+        NoSpace = "ENOSPC",
+        Quota = "EDQUOT",
+        ReadOnly = "EROFS",
     }
 }
 
@@ -72,8 +97,11 @@ impl Fault {
 pub enum Outcome {
     /// The event happens. A thread set goes back to its own scheduling.
     Proceed,
-    /// A file operation returns EIO; a packet is dropped.
-    Fail,
+    Fail(FileError),
     /// One entry for each thread of the set. It lasts until the set's next event.
     Schedule(Vec<Scheduling>),
+    Short,
+    Drop,
+    /// The file operation happens. Its reply waits for the answer to a [`Detail::Done`](crate::Detail).
+    ReportDone(Ticket),
 }

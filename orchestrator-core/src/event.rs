@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::Ticket;
 use crate::words::named_enum;
 
 named_enum! {
@@ -43,6 +44,19 @@ named_enum! {
         Call = "call",
         Return = "return",
         Log = "log",
+        Lookup = "lookup",
+        Getattr = "getattr",
+        Readlink = "readlink",
+        Readdir = "readdir",
+        Lseek = "lseek",
+        Statfs = "statfs",
+        Getxattr = "getxattr",
+        Listxattr = "listxattr",
+        Setxattr = "setxattr",
+        Removexattr = "removexattr",
+        Release = "release",
+        /// The workload has ended.
+        End = "end",
     }
 }
 
@@ -51,12 +65,38 @@ impl Op {
         use Op::*;
         match self {
             Open | Create | Read | Write | Fsync | Truncate | Fallocate | Setattr | Rename | Link
-            | Symlink | Unlink | Mkdir | Rmdir | Opendir => Layer::Fs,
+            | Symlink | Unlink | Mkdir | Rmdir | Opendir | Lookup | Getattr | Readlink | Readdir | Lseek
+            | Statfs | Getxattr | Listxattr | Setxattr | Removexattr | Release => Layer::Fs,
             Connect | Accept | Send | Close | Reset => Layer::Net,
             Threads => Layer::Proc,
             Call | Return => Layer::App,
-            Log => Layer::Log,
+            Log | End => Layer::Log,
         }
+    }
+
+    /// Policies leave these alone, and a trigger matches them only by name. The kernel's caches decide
+    /// whether most of them occur, so they would shift the counts of other events.
+    pub fn is_minor(self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Lookup | Getattr | Readlink | Readdir | Lseek | Statfs | Getxattr | Listxattr | Release | End
+        )
+    }
+
+    pub(crate) fn takes_space(self) -> bool {
+        use Op::*;
+        matches!(self, Create | Write | Fsync | Fallocate | Rename | Link | Symlink | Mkdir | Setxattr)
+    }
+
+    pub(crate) fn changes_disk(self) -> bool {
+        use Op::*;
+        self.takes_space() || matches!(self, Truncate | Setattr | Unlink | Rmdir | Removexattr)
+    }
+
+    /// A crash at any other event leaves a disk that one at the next of these leaves too.
+    pub(crate) fn is_crash_point(self) -> bool {
+        self.changes_disk() || self == Self::End
     }
 }
 
@@ -77,6 +117,9 @@ pub enum Detail<'a> {
         path: &'a str,
         offset: u64,
         length: u64,
+        /// The name and the id of the thread that asked.
+        caller: &'a str,
+        thread: u32,
     },
     /// `port` is that of the listening side, whichever way the packet travels.
     Packet {
@@ -93,6 +136,11 @@ pub enum Detail<'a> {
     Function,
     Log {
         line: &'a str,
+    },
+    End,
+    /// No new event: an earlier one has happened, as [`Outcome::ReportDone`](crate::Outcome) asked to be told.
+    Done {
+        ticket: Ticket,
     },
 }
 

@@ -6,6 +6,7 @@
 //! [`Remote`] reaches it in another; an inspector sees either as an [`Orchestrator`].
 
 mod action;
+mod crash;
 mod dice;
 pub mod duration;
 mod event;
@@ -22,7 +23,8 @@ mod spin;
 mod threads;
 pub mod words;
 
-pub use action::{Action, Fault, Outcome};
+pub use action::{Action, Fault, FileError, Outcome};
+pub use crash::{Crash, Keep, Shape};
 pub use dice::Dice;
 pub use event::{Class, Detail, Event, Key, Layer, Op};
 pub use local::Local;
@@ -30,7 +32,7 @@ pub use orchestrator::{Answer, Orchestrator, Slot};
 pub use policy::Policy;
 pub use report::{Fired, Report, Seen, Tally};
 pub use rule::{Glob, Pattern, Rule, Trigger};
-pub use scheduler::{Decision, Phase, Scheduler, Ticket};
+pub use scheduler::{Decision, Order, Phase, Scheduler, Ticket};
 pub use socket::{Remote, Server};
 pub use spin::Spinner;
 pub use threads::{Scheduling, ThreadPolicy};

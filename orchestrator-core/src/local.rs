@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::orchestrator::Waiting;
-use crate::{Answer, Decision, Event, Orchestrator, Outcome, Phase, Report, Scheduler, Slot};
+use crate::{
+    Answer, Decision, Event, Op, Orchestrator, Order, Outcome, Phase, Report, Scheduler, Slot, Ticket,
+};
 
 pub struct Local {
     shared: Arc<Shared>,
-    start_command: Box<dyn Fn(String) + Send + Sync>,
+    give_order: Box<dyn Fn(Order) + Send + Sync>,
 }
 
 struct Shared {
@@ -28,19 +30,25 @@ struct State {
 }
 
 impl Local {
-    /// `start_command` is given each shell action. Events wait while it runs, so it must only hand
-    /// the command on.
-    pub fn start(scheduler: Scheduler, start_command: impl Fn(String) + Send + Sync + 'static) -> Self {
+    /// Events wait while `give_order` runs, so it must only hand the order on.
+    pub fn start(scheduler: Scheduler, give_order: impl Fn(Order) + Send + Sync + 'static) -> Self {
         let state = Mutex::new(State { scheduler, waiting: Waiting::default(), dropped: false });
         let shared = Arc::new(Shared { state, changed: Condvar::new(), started: Instant::now() });
         let timer = Arc::clone(&shared);
         thread::spawn(move || timer.release_when_due());
-        Self { shared, start_command: Box::new(start_command) }
+        Self { shared, give_order: Box::new(give_order) }
     }
 
     /// What is held already stays held.
     pub fn enter(&self, phase: Phase) {
         self.shared.state.lock().scheduler.enter(phase);
+    }
+
+    /// Lets go of the event that waited for an [`Order`].
+    pub fn release(&self, ticket: Ticket) {
+        let mut state = self.shared.state.lock();
+        state.scheduler.unhold(ticket, self.shared.started.elapsed());
+        release(&mut state, ticket);
     }
 
     /// See [`Scheduler::disturbed`].
@@ -67,7 +75,7 @@ impl Shared {
     }
 }
 
-fn release(state: &mut MutexGuard<'_, State>, ticket: u64) {
+fn release(state: &mut MutexGuard<'_, State>, ticket: Ticket) {
     if let Some(resume) = state.waiting.remove(&ticket) {
         MutexGuard::unlocked(state, || resume(Outcome::Proceed));
     }
@@ -81,8 +89,8 @@ impl Orchestrator for Local {
         if state.scheduler.next_deadline() != deadline {
             self.shared.changed.notify_one();
         }
-        while let Some(command) = state.scheduler.pop_command() {
-            (self.start_command)(command);
+        while let Some(order) = state.scheduler.pop_order() {
+            (self.give_order)(order);
         }
         match decision {
             Decision::Now(outcome) => Answer::Now(outcome),
@@ -90,6 +98,10 @@ impl Orchestrator for Local {
                 Answer::Later(Slot { waiting: MutexGuard::map(state, |state| &mut state.waiting), ticket })
             }
         }
+    }
+
+    fn watches(&self, node: &str, op: Op, target: &str) -> bool {
+        self.shared.state.lock().scheduler.watches(node, op, target)
     }
 
     fn calm(&self) {

@@ -3,11 +3,16 @@
 use parking_lot::MappedMutexGuard;
 use rustc_hash::FxHashMap;
 
-use crate::{Event, Outcome, Report, Ticket};
+use crate::{Event, Op, Outcome, Report, Ticket};
 
 pub trait Orchestrator: Send + Sync {
     /// Asks what to do with an event. The caller's thread does the deciding where it can.
     fn submit(&self, event: &Event<'_>) -> Answer<'_>;
+
+    /// Whether such events could ever be acted on. If not, an inspector may save itself seeing them.
+    fn watches(&self, _node: &str, _op: Op, _target: &str) -> bool {
+        true
+    }
 
     /// Releases everything that is held, and lets later events pass.
     fn calm(&self);

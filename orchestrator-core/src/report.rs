@@ -37,6 +37,7 @@ pub struct Tally {
     pub held: u64,
     pub failed: u64,
     pub rescheduled: u64,
+    pub crashes: u64,
 }
 
 impl Tally {
@@ -50,8 +51,8 @@ impl Tally {
 
     pub(crate) fn count_outcome(&mut self, outcome: &Outcome) {
         match outcome {
-            Outcome::Proceed => {}
-            Outcome::Fail => self.failed += 1,
+            Outcome::Proceed | Outcome::ReportDone(_) => {}
+            Outcome::Fail(_) | Outcome::Short | Outcome::Drop => self.failed += 1,
             Outcome::Schedule(_) => self.rescheduled += 1,
         }
     }
@@ -65,6 +66,7 @@ impl AddAssign for Tally {
         self.held += other.held;
         self.failed += other.failed;
         self.rescheduled += other.rescheduled;
+        self.crashes += other.crashes;
     }
 }
 
@@ -85,6 +87,9 @@ impl fmt::Display for Tally {
         write!(f, "saw {}; held {}, failed {}", seen.join(", "), self.held, self.failed)?;
         if self.events(Layer::Proc) > 0 {
             write!(f, ", rescheduled {}", self.rescheduled)?;
+        }
+        if self.crashes > 0 {
+            write!(f, ", crashed {}", self.crashes)?;
         }
         Ok(())
     }

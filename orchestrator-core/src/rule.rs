@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use crate::event::class_hash;
-use crate::{Action, Class, Detail, Event, Key, Layer, Op};
+use crate::{Action, Class, Crash, Detail, Event, Fault, Keep, Key, Layer, Op};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "UncheckedRule")]
@@ -20,6 +20,9 @@ pub struct Rule {
     /// Ends a hold early, once such an event has happened.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Trigger>,
+    /// What a power cut leaves of the unsynced changes. Without it, nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep: Option<Keep>,
 }
 
 #[derive(Deserialize)]
@@ -29,34 +32,60 @@ struct UncheckedRule {
     #[serde(rename = "do")]
     action: Action,
     until: Option<Trigger>,
+    keep: Option<Keep>,
 }
 
 impl TryFrom<UncheckedRule> for Rule {
     type Error = &'static str;
 
-    fn try_from(UncheckedRule { when, action, until }: UncheckedRule) -> Result<Self, Self::Error> {
-        if [&when].into_iter().chain(&until).any(|trigger| trigger.layers().next().is_none()) {
+    fn try_from(UncheckedRule { when, action, until, keep }: UncheckedRule) -> Result<Self, Self::Error> {
+        let holds = matches!(action, Action::Hold(_));
+        if [&when].into_iter().chain(&until).any(|trigger| trigger.ops().next().is_none()) {
             return Err(
-                "no event can match: `path` goes with file operations, `to` and `port` with packets, \
-                        and `log` with log lines",
+                "no event can match: `path`, `caller` and `done` go with file operations, `to` and `port` \
+                 with packets, and `log` with log lines",
             );
         }
-        if !when.layers().any(|layer| action.applies_to(layer)) {
+        if !when.ops().any(|op| action.applies_to(op)) {
             return Err(
                 "`do` does not fit `when`: `hold` takes file operations and packets, `io-error` file \
-                        operations, `drop` packets, and `schedule` op = \"threads\"",
+                 operations, `fail` those that can return its error, `short-write` writes, `drop` packets, \
+                 and `schedule` op = \"threads\"",
             );
         }
-        if until.is_some() && !matches!(action, Action::Hold(_)) {
+        if until.is_some() && !holds {
             return Err("`until` needs do = { hold = \"...\" }, which gives the longest wait");
         }
-        Ok(Self { when, action, until })
+        if (when.done && !holds && !action.fault().is_some_and(Fault::is_crash))
+            || until.as_ref().is_some_and(|until| until.done)
+        {
+            return Err("`done` belongs in the `when` of a hold, a kill or a power loss");
+        }
+        if keep.is_some() && action != Action::PowerLoss {
+            return Err("`keep` needs do = \"power-loss\"");
+        }
+        Ok(Self { when, action, until, keep })
     }
 }
 
 impl Rule {
     pub fn new(when: Trigger, action: Action) -> Self {
-        Self { when, action, until: None }
+        Self { when, action, until: None, keep: None }
+    }
+
+    pub fn crash(when: Trigger, crash: Crash) -> Self {
+        match crash {
+            Crash::Kill => Self::new(when, Action::Kill),
+            Crash::PowerLoss(keep) => Self { keep: Some(keep), ..Self::new(when, Action::PowerLoss) },
+        }
+    }
+
+    pub fn as_crash(&self) -> Option<Crash> {
+        match self.action {
+            Action::Kill => Some(Crash::Kill),
+            Action::PowerLoss => Some(Crash::PowerLoss(self.keep.unwrap_or(Keep::NONE))),
+            _ => None,
+        }
     }
 }
 
@@ -72,12 +101,16 @@ pub struct Trigger {
     /// The class's target, to the letter.
     pub target: Option<String>,
     pub path: Option<Glob>,
+    pub caller: Option<Glob>,
     pub to: Option<Glob>,
     pub port: Option<u16>,
     pub log: Option<Pattern>,
     pub nth: Option<NonZeroU64>,
     /// How many matching events are selected, from the `nth` on.
     pub times: Option<NonZeroU64>,
+    /// Acts once the file operation has happened, before its reply.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub done: bool,
 }
 
 impl Trigger {
@@ -98,7 +131,9 @@ impl Trigger {
 
     /// The one event that this trigger names in full, if it does.
     pub(crate) fn key(&self) -> Option<Key> {
-        let Self { path: None, to: None, port: None, log: None, times: None, .. } = self else { return None };
+        let Self { path: None, caller: None, to: None, port: None, log: None, times: None, .. } = self else {
+            return None;
+        };
         let node = self.node.as_ref()?.literal()?;
         Some(Key {
             class: class_hash(self.boot, &node, self.op?, self.target.as_ref()?),
@@ -118,34 +153,40 @@ impl Trigger {
 
     pub(crate) fn matches_class(&self, class: &Class) -> bool {
         self.boot == class.boot
-            && self.op.is_none_or(|op| op == class.op)
+            && self.matches_op(class.op)
             && self.target.as_ref().is_none_or(|target| *target == class.target)
             && self.node.as_ref().is_none_or(|node| node.matches(&class.node))
-            && self.layers().any(|layer| layer == class.op.layer())
     }
 
     /// The conditions that [`Self::matches_class`] cannot judge.
     pub(crate) fn matches_detail(&self, event: &Event<'_>) -> bool {
         match event.detail {
-            Detail::File { path, .. } => self.path.as_ref().is_none_or(|glob| glob.matches_path(path)),
+            Detail::File { path, caller, .. } => {
+                self.path.as_ref().is_none_or(|glob| glob.matches_path(path))
+                    && self.caller.as_ref().is_none_or(|glob| glob.matches(caller))
+            }
             Detail::Packet { to, port, .. } => {
                 self.to.as_ref().is_none_or(|glob| glob.matches(to))
                     && (self.port.is_none() || self.port == port)
             }
             Detail::Log { line } => self.log.as_ref().is_none_or(|pattern| pattern.is_match(line)),
-            Detail::ThreadSet { .. } | Detail::Function => true,
+            Detail::ThreadSet { .. } | Detail::Function | Detail::Done { .. } => true,
+            Detail::End => self.log.is_none(),
         }
     }
 
-    /// The layers whose events can match.
-    fn layers(&self) -> impl Iterator<Item = Layer> {
+    fn matches_op(&self, op: Op) -> bool {
         let demands = [
-            self.op.map(Op::layer),
-            self.path.is_some().then_some(Layer::Fs),
+            (self.path.is_some() || self.caller.is_some() || self.done).then_some(Layer::Fs),
             (self.to.is_some() || self.port.is_some()).then_some(Layer::Net),
             self.log.is_some().then_some(Layer::Log),
         ];
-        Layer::ALL.iter().copied().filter(move |layer| demands.iter().flatten().all(|demand| demand == layer))
+        self.op.map_or(!op.is_minor(), |named| named == op)
+            && demands.into_iter().flatten().all(|demand| demand == op.layer())
+    }
+
+    fn ops(&self) -> impl Iterator<Item = Op> {
+        Op::ALL.iter().copied().filter(|op| self.matches_op(*op))
     }
 }
 

@@ -1,7 +1,8 @@
 //! Finds the rules that an event sets off, without trying every rule on every event.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::event::class_hash;
 use crate::{Class, Event, Fired, Key, Rule};
 
 /// One trigger that a class of events may set off.
@@ -23,6 +24,7 @@ pub(crate) struct Rulebook {
     counts: Vec<Counts>,
     /// Rules that name one event. A failure file of the `random` policy has many thousands.
     by_key: FxHashMap<Key, Vec<usize>>,
+    keyed_classes: FxHashSet<u64>,
     /// All other triggers.
     watches: Vec<Watch>,
 }
@@ -47,7 +49,19 @@ impl Rulebook {
                 watches.push(Watch::Until(index));
             }
         }
-        Self { counts: rules.iter().map(|_| Counts::default()).collect(), rules, by_key, watches }
+        let keyed_classes = by_key.keys().map(|key| key.class).collect();
+        Self {
+            counts: rules.iter().map(|_| Counts::default()).collect(),
+            rules,
+            by_key,
+            keyed_classes,
+            watches,
+        }
+    }
+
+    pub fn concerns(&self, class: &Class) -> bool {
+        self.keyed_classes.contains(&class_hash(class.boot, &class.node, class.op, &class.target))
+            || !self.watches_for(class).is_empty()
     }
 
     /// The triggers worth trying on events of `class`. The caller keeps the answer.
@@ -55,7 +69,7 @@ impl Rulebook {
         let fits = |watch: &Watch| match *watch {
             Watch::When(index) => {
                 let rule = &self.rules[index];
-                rule.when.matches_class(class) && rule.action.applies_to(class.op.layer())
+                rule.when.matches_class(class) && rule.action.applies_to(class.op)
             }
             Watch::Until(index) => {
                 self.rules[index].until.as_ref().is_some_and(|until| until.matches_class(class))

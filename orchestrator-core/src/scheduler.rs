@@ -9,7 +9,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::event::class_hash;
 use crate::policy::Moment;
 use crate::rulebook::{Rulebook, Watch};
-use crate::{Action, Detail, Dice, Event, Key, Outcome, Policy, Report, Rule, Seen, Tally, Trigger};
+use crate::{
+    Action, Class, Crash, Detail, Dice, Event, FileError, Key, Layer, Op, Outcome, Policy, Report, Rule,
+    Seen, Tally, Trigger,
+};
 
 /// An inspector does not report when an event is done, so one that was waited for gets this long
 /// to take effect before the waiting one is released.
@@ -17,6 +20,11 @@ const HEAD_START: Duration = Duration::from_millis(1);
 /// Past this many classes, new targets of a node and operation share one class.
 const MOST_CLASSES: usize = 100_000;
 const OTHER_TARGETS: &str = "(other)";
+/// An event waits at most this long for an [`Order`] to be carried out.
+const ORDER_PATIENCE: Duration = Duration::from_secs(5);
+/// A survey takes every crash point up to this occurrence, and later ones at powers of two.
+const SURVEYED_OCCURRENCES: u64 = 64;
+const MOST_SURVEYS: usize = 2000;
 
 /// Names a held event. Tickets rise, so they also order events with equal deadlines.
 pub type Ticket = u64;
@@ -26,6 +34,27 @@ pub enum Decision {
     Now(Outcome),
     /// The event proceeds when [`Scheduler::pop_due`] returns the ticket.
     Held(Ticket),
+}
+
+/// What only the scheduler's owner can do. An event with a ticket is held until the owner is done.
+#[derive(Debug, PartialEq)]
+pub enum Order {
+    Shell(String),
+    Crash {
+        node: String,
+        crash: Crash,
+        ticket: Ticket,
+    },
+    /// Note what a crash at this event could leave.
+    Survey {
+        class: Class,
+        nth: u64,
+        ticket: Ticket,
+    },
+    /// A file operation of this node is being failed, so the node may give up.
+    Excuse {
+        node: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,7 +82,11 @@ pub struct Scheduler {
     awaiting: FxHashMap<usize, VecDeque<(Duration, Ticket)>>,
     /// The thread sets that are not on their own scheduling, by class.
     rescheduled: FxHashSet<u64>,
-    commands: VecDeque<String>,
+    orders: VecDeque<Order>,
+    /// The rule to apply when each of these operations is done.
+    deferred: FxHashMap<Ticket, usize>,
+    /// How many more crash points to survey, in a run that is there to learn from.
+    surveys_left: Option<usize>,
     tally: Tally,
     decisions: Option<Vec<Rule>>,
     /// The time spent with something held or rescheduled, up to `now`.
@@ -74,7 +107,9 @@ impl Scheduler {
             last_ticket: 0,
             awaiting: FxHashMap::default(),
             rescheduled: FxHashSet::default(),
-            commands: VecDeque::new(),
+            orders: VecDeque::new(),
+            deferred: FxHashMap::default(),
+            surveys_left: None,
             tally: Tally::default(),
             decisions: None,
             disturbed: Duration::ZERO,
@@ -85,6 +120,18 @@ impl Scheduler {
     /// Keeps each disturbance that the policy chooses, as a rule. Memory then grows with the run.
     pub fn recording(self) -> Self {
         Self { decisions: Some(Vec::new()), ..self }
+    }
+
+    /// Sees every event, and with `crash_points` has those surveyed.
+    pub fn learning(self, crash_points: bool) -> Self {
+        Self { surveys_left: Some(if crash_points { MOST_SURVEYS } else { 0 }), ..self }
+    }
+
+    pub fn watches(&self, node: &str, op: Op, target: &str) -> bool {
+        let class = |boot| Class { boot, node: node.to_owned(), op, target: target.to_owned() };
+        self.surveys_left.is_some()
+            || self.policy.disturbs(op.layer())
+            || [true, false].into_iter().any(|boot| self.rulebook.concerns(&class(boot)))
     }
 
     pub fn seed(&self) -> u64 {
@@ -100,6 +147,11 @@ impl Scheduler {
         if self.phase == Phase::Quiet {
             self.rescheduled.clear();
             return Decision::Now(Outcome::Proceed);
+        }
+        if let Detail::Done { ticket } = event.detail {
+            let rule = self.deferred.remove(&ticket).filter(|index| !self.rulebook.waits_in_vain(*index));
+            let action = rule.map_or(Action::Accept, |index| self.rulebook.rule(index).action.clone());
+            return self.act(event, action, rule, Key { class: 0, nth: 0 });
         }
         let boot = self.phase == Phase::Boot;
         self.tally.count_event(event.op.layer());
@@ -121,6 +173,7 @@ impl Scheduler {
         let ruling = self.fire(&hits.due);
         let action = match ruling {
             Some(index) => self.rulebook.rule(index).action.clone(),
+            None if event.op.is_minor() => Action::Accept,
             None => {
                 let action = self.policy.decide(event, Moment { seed: self.seed, key, boot, now });
                 if let Some(decisions) = self.decisions.as_mut().filter(|_| action != Action::Accept) {
@@ -138,26 +191,49 @@ impl Scheduler {
             event.detail
         );
 
-        let happens_at = if let Action::Hold(time) = action { now + time } else { now };
+        let deferred = ruling.filter(|index| self.rulebook.rule(*index).when.done);
+        let happens_at = match action {
+            Action::Hold(time) if deferred.is_none() => now + time,
+            _ => now,
+        };
         for index in hits.awaited_by {
             self.release_waiters(index, happens_at + HEAD_START);
         }
+        if let Some(index) = deferred {
+            self.last_ticket += 1;
+            self.deferred.insert(self.last_ticket, index);
+            Decision::Now(Outcome::ReportDone(self.last_ticket))
+        } else if action == Action::Accept && self.takes_survey(event.op, key.nth) {
+            self.order(|ticket| Order::Survey { class: named.class(boot), nth: key.nth, ticket })
+        } else {
+            self.act(event, action, ruling, key)
+        }
+    }
+
+    fn act(&mut self, event: &Event<'_>, action: Action, ruling: Option<usize>, key: Key) -> Decision {
+        if let Some(crash) = ruling.and_then(|index| self.rulebook.rule(index).as_crash()) {
+            self.tally.crashes += 1;
+            return self.order(|ticket| Order::Crash { node: event.node.to_owned(), crash, ticket });
+        }
+        if event.op.layer() == Layer::Fs && action.fault().is_some() {
+            self.orders.push_back(Order::Excuse { node: event.node.to_owned() });
+        }
         let outcome = match (action, event.detail) {
-            (Action::Hold(_), _) => return Decision::Held(self.hold(happens_at, ruling)),
-            (Action::IoError | Action::Drop, _) => Outcome::Fail,
+            (Action::Hold(time), _) => return Decision::Held(self.hold(self.now + time, ruling)),
+            (Action::IoError, _) => Outcome::Fail(FileError::Io),
+            (Action::Fail(error), _) => Outcome::Fail(error),
+            (Action::ShortWrite, _) => Outcome::Short,
+            (Action::Drop, _) => Outcome::Drop,
             (Action::Schedule(policy), Detail::ThreadSet { threads, millicores }) => {
-                self.rescheduled.insert(class);
-                Outcome::Schedule(policy.assign(
-                    threads.into(),
-                    millicores,
-                    &mut Dice::for_event(!self.seed, key),
-                ))
+                self.rescheduled.insert(key.class);
+                let dice = &mut Dice::for_event(!self.seed, key);
+                Outcome::Schedule(policy.assign(threads.into(), millicores, dice))
             }
             (action, _) => {
                 if let Action::Shell(command) = action {
-                    self.commands.push_back(command);
+                    self.orders.push_back(Order::Shell(command));
                 }
-                self.rescheduled.remove(&class);
+                self.rescheduled.remove(&key.class);
                 Outcome::Proceed
             }
         };
@@ -171,7 +247,7 @@ impl Scheduler {
         for &index in due {
             if !self.rulebook.rule(index).action.decides() {
                 if let Action::Shell(command) = &self.rulebook.fire(index).action {
-                    self.commands.push_back(command.clone());
+                    self.orders.push_back(Order::Shell(command.clone()));
                 }
             } else if ruling.is_none() && !self.rulebook.waits_in_vain(index) {
                 self.rulebook.fire(index);
@@ -183,9 +259,7 @@ impl Scheduler {
 
     fn hold(&mut self, deadline: Duration, ruling: Option<usize>) -> Ticket {
         self.tally.held += 1;
-        self.last_ticket += 1;
-        let entry = (deadline, self.last_ticket);
-        self.held.insert(entry);
+        let entry = (deadline, self.enqueue(deadline));
         if let Some(index) = ruling.filter(|index| self.rulebook.rule(*index).until.is_some()) {
             let waiters = self.awaiting.entry(index).or_default();
             while waiters.front().is_some_and(|oldest| !self.held.contains(oldest)) {
@@ -194,6 +268,29 @@ impl Scheduler {
             waiters.push_back(entry);
         }
         self.last_ticket
+    }
+
+    fn enqueue(&mut self, deadline: Duration) -> Ticket {
+        self.last_ticket += 1;
+        self.held.insert((deadline, self.last_ticket));
+        self.last_ticket
+    }
+
+    fn order(&mut self, order: impl FnOnce(Ticket) -> Order) -> Decision {
+        let ticket = self.enqueue(self.now + ORDER_PATIENCE);
+        self.orders.push_back(order(ticket));
+        Decision::Held(ticket)
+    }
+
+    fn takes_survey(&mut self, op: Op, nth: u64) -> bool {
+        let Some(left) = self.surveys_left.as_mut().filter(|left| **left > 0 && op.is_crash_point()) else {
+            return false;
+        };
+        let sampled = nth <= SURVEYED_OCCURRENCES || nth.is_power_of_two();
+        // The last survey is kept for the end.
+        let taken = op == Op::End || (sampled && *left > 1);
+        *left -= usize::from(taken && op != Op::End);
+        taken
     }
 
     fn release_waiters(&mut self, index: usize, at: Duration) {
@@ -219,9 +316,13 @@ impl Scheduler {
         self.held.pop_first().map(|(_, ticket)| ticket)
     }
 
-    /// The next shell command that an action asked for.
-    pub fn pop_command(&mut self) -> Option<String> {
-        self.commands.pop_front()
+    pub fn unhold(&mut self, ticket: Ticket, now: Duration) {
+        self.advance(now);
+        self.held.retain(|(_, held)| *held != ticket);
+    }
+
+    pub fn pop_order(&mut self) -> Option<Order> {
+        self.orders.pop_front()
     }
 
     /// How long the program has had something held or rescheduled. Overlapping time counts once.

@@ -4,18 +4,29 @@ use std::fmt::{Display, Formatter, Result};
 
 use crate::duration::brief;
 use crate::words::ordinal;
-use crate::{Action, Layer, Op, Rule, Trigger};
+use crate::{Action, Keep, Layer, Op, Rule, Trigger};
 
 impl Display for Rule {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         let when = &self.when;
+        let (held, moment) = if when.done { ("the reply to ", "after") } else { ("", "at") };
         match (&self.action, &self.until) {
             (Action::Hold(time), Some(until)) => {
-                write!(f, "hold {when} until {until}, at most {}", brief(*time))
+                write!(f, "hold {held}{when} until {until}, at most {}", brief(*time))
             }
-            (Action::Hold(time), None) => write!(f, "hold {when} for {}", brief(*time)),
+            (Action::Hold(time), None) => write!(f, "hold {held}{when} for {}", brief(*time)),
             (Action::Accept, _) => write!(f, "let {when} pass"),
             (Action::IoError, _) => write!(f, "fail {when} with an I/O error"),
+            (Action::Fail(error), _) => write!(f, "fail {when} with {error}"),
+            (Action::ShortWrite, _) => write!(f, "cut {when} short"),
+            (Action::Kill, _) => write!(f, "kill the node {moment} {when}"),
+            (Action::PowerLoss, _) => {
+                write!(
+                    f,
+                    "cut the power {moment} {when}, keeping {}",
+                    self.keep.unwrap_or(Keep::NONE).describe()
+                )
+            }
             (Action::Drop, _) => write!(f, "drop {when}"),
             (Action::Schedule(policy), _) => write!(f, "reschedule ({policy}) at {when}"),
             (Action::Shell(command), _) => write!(f, "run `{command}` at {when}"),
@@ -26,6 +37,10 @@ impl Display for Rule {
 
 impl Display for Trigger {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        if self.op == Some(Op::End) {
+            let node = self.node.as_ref().map(|node| format!(" for {}", node.0)).unwrap_or_default();
+            return write!(f, "the workload's end{node}");
+        }
         let noun = match self.op {
             Some(Op::Threads) => "thread scan",
             Some(Op::Log) => "log line",
@@ -53,6 +68,7 @@ impl Display for Trigger {
             ("by", sender.map(|node| node.0.to_string())),
             (preposition, self.target.clone().filter(|target| !target.is_empty())),
             (preposition, self.path.as_ref().map(|path| path.0.to_string())),
+            ("from", self.caller.as_ref().map(|caller| caller.0.to_string())),
             ("to", self.to.as_ref().map(|to| to.0.to_string())),
             ("on port", self.port.map(|port| port.to_string())),
             ("matching", self.log.as_ref().map(|log| format!("/{}/", log.as_str()))),

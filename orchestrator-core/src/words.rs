@@ -29,7 +29,7 @@ macro_rules! named_enum {
         impl std::str::FromStr for $name {
             type Err = String;
 
-            fn from_str(text: &str) -> Result<Self, String> {
+            fn from_str(text: &str) -> std::result::Result<Self, String> {
                 let known = Self::ALL.iter().find(|variant| variant.name() == text);
                 known.copied().ok_or_else(|| format!("expected one of: {}", [$($text),+].join(", ")))
             }

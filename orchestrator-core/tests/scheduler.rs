@@ -5,20 +5,27 @@ use std::time::Duration;
 
 use orchestrator_core::policy::{Allowed, Choice, Planner};
 use orchestrator_core::{
-    Action, Decision, Detail, Event, Fault, Layer, Op, Outcome, Phase, Rule, Scheduler, Seen, ThreadPolicy,
+    Action, Decision, Detail, Event, Fault, FileError, Layer, Op, Order, Outcome, Phase, Rule, Scheduler,
+    Seen, ThreadPolicy,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 const PROCEED: Decision = Decision::Now(Outcome::Proceed);
-const FAIL: Decision = Decision::Now(Outcome::Fail);
+const FAIL: Decision = Decision::Now(Outcome::Fail(FileError::Io));
+const DROP: Decision = Decision::Now(Outcome::Drop);
 
 fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }
 
 fn file<'a>(node: &'a str, op: Op, path: &'a str) -> Event<'a> {
-    Event { node, op, target: path, detail: Detail::File { path, offset: 0, length: 1 } }
+    Event {
+        node,
+        op,
+        target: path,
+        detail: Detail::File { path, offset: 0, length: 1, caller: "cat", thread: 1 },
+    }
 }
 
 fn send<'a>(node: &'a str, to: &'a str) -> Event<'a> {
@@ -160,7 +167,7 @@ fn random_faults_come_at_their_rate_and_only_where_allowed() {
     let mut scheduler = random(1, "0ms", 0.1, &[Fault::Drop]);
     let mut failures = |event, phase| {
         scheduler.enter(phase);
-        (0..10_000).filter(|_| scheduler.decide(&event, ms(0)) == FAIL).count()
+        (0..10_000).filter(|_| scheduler.decide(&event, ms(0)) != PROCEED).count()
     };
     assert!((900..1100).contains(&failures(send("a", "b"), Phase::Workload)));
     assert_eq!(failures(file("a", Op::Write, "log"), Phase::Workload), 0);
@@ -206,9 +213,9 @@ fn start_up_shifts_no_count_of_the_workload() {
         "when = { boot = true, nth = 2 }; do = 'drop'",
     ]);
     scheduler.enter(Phase::Boot);
-    assert_eq!([(); 3].map(|()| scheduler.decide(&send("a", "b"), ms(0))), [PROCEED, FAIL, PROCEED]);
+    assert_eq!([(); 3].map(|()| scheduler.decide(&send("a", "b"), ms(0))), [PROCEED, DROP, PROCEED]);
     scheduler.enter(Phase::Workload);
-    assert_eq!([(); 2].map(|()| scheduler.decide(&send("a", "b"), ms(0))), [FAIL, PROCEED]);
+    assert_eq!([(); 2].map(|()| scheduler.decide(&send("a", "b"), ms(0))), [DROP, PROCEED]);
 }
 
 #[test]
@@ -220,13 +227,13 @@ fn the_first_deciding_rule_wins_and_shell_rules_fire_besides() {
         "when = { to = 'b' }; do = { shell = 'date' }",
     ]);
     assert_eq!(scheduler.decide(&send("a", "b"), ms(0)), PROCEED);
-    assert_eq!(scheduler.decide(&send("a", "c"), ms(0)), FAIL);
+    assert_eq!(scheduler.decide(&send("a", "c"), ms(0)), DROP);
     assert_eq!(
         scheduler.decide(&file("a", Op::Write, "log"), ms(0)),
         PROCEED,
         "only a packet can be dropped"
     );
-    assert_eq!([scheduler.pop_command(), scheduler.pop_command()], [Some("date".to_owned()), None]);
+    assert_eq!([scheduler.pop_order(), scheduler.pop_order()], [Some(Order::Shell("date".to_owned())), None]);
     assert!(scheduler.report().rules.iter().all(|rule| rule.times == 1));
 }
 

@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
-use nix::unistd::{Pid, chdir, chown};
+use nix::unistd::{Pid, Uid, chdir, chown};
 
 use crate::{Host, Invoker};
 
@@ -18,6 +18,7 @@ pub struct Launcher {
     invoker: Option<Invoker>,
     open_file_limits: (u64, u64),
     withheld: Vec<RawFd>,
+    environment: Vec<(&'static str, String)>,
 }
 
 impl Launcher {
@@ -25,7 +26,12 @@ impl Launcher {
     pub fn new() -> Result<Self> {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
-        Ok(Self { invoker: Invoker::find()?, open_file_limits: (soft, hard), withheld: Vec::new() })
+        Ok(Self {
+            invoker: Invoker::find()?,
+            open_file_limits: (soft, hard),
+            withheld: Vec::new(),
+            environment: Vec::new(),
+        })
     }
 
     /// Has children close `descriptor` at once, and not only when `exec` succeeds.
@@ -33,9 +39,24 @@ impl Launcher {
         self.withheld.push(descriptor);
     }
 
+    pub fn set_variable(&mut self, name: &'static str, value: String) {
+        self.environment.push((name, value));
+    }
+
+    /// Whether `uid` is root or the user whom commands run as.
+    pub fn trust(&self) -> impl Fn(u32) -> bool + Send + use<> {
+        let user = self.invoker.as_ref().map_or(Uid::effective(), |invoker| invoker.uid);
+        move |uid| uid == 0 || uid == user.as_raw()
+    }
+
     /// Makes a folder that belongs to the user whom commands run as.
     pub fn make_folder(&self, path: &Path) -> Result<()> {
         std::fs::create_dir_all(path).with_context(|| format!("cannot make {}", path.display()))?;
+        self.hand_over(path)
+    }
+
+    /// Gives a file to the user whom commands run as.
+    pub fn hand_over(&self, path: &Path) -> Result<()> {
         if let Some(invoker) = &self.invoker {
             chown(path, Some(invoker.uid), Some(invoker.gid))?;
         }
@@ -48,7 +69,7 @@ impl Launcher {
         if let Some(invoker) = &self.invoker {
             invoker.describe_to(&mut command);
         }
-        command.env("PWD", folder);
+        command.env("PWD", folder).envs(self.environment.iter().cloned());
         let folder = CString::new(folder.as_os_str().as_bytes())?;
         let (invoker, withheld, host) = (self.invoker.clone(), self.withheld.clone(), host.cloned());
         let (soft, hard) = self.open_file_limits;

@@ -1,17 +1,21 @@
 //! Where the program under test runs: namespaces that end with nmz, hosts and the links between
 //! them, and the user and privileges of each process.
 
+mod halt;
 mod launcher;
 pub mod mounts;
 mod netlink;
 mod network;
 pub mod privileges;
 mod signals;
+mod sync_calls;
 mod user;
 mod worker;
 
+pub use halt::{Dying, halt};
 pub use launcher::Launcher;
 pub use network::{Host, MOST_HOSTS, Router};
 pub use signals::{Received, Signals, reap};
+pub use sync_calls::watch_sync_calls;
 pub use user::Invoker;
 pub use worker::{Network, exit_code, guarded, isolated};

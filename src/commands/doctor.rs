@@ -64,7 +64,9 @@ fn files() -> Result<()> {
     let (node, prefix) = (String::new(), String::new());
     let config = inspector_fs::Config {
         backing: folder.clone(),
-        mountpoint: folder,
+        mountpoint: folder.clone(),
+        spill: folder,
+        model: Default::default(),
         node,
         prefix,
         ownership: Ownership::Scratch,

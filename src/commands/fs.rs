@@ -2,18 +2,24 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
 
-use anyhow::{Result, bail};
-use clap::Parser;
-use inspector_fs::{Config, Mount, Ownership, unmount};
+use anyhow::{Result, bail, ensure};
+use campaign::control::{self, Account, Request, Verb};
+use clap::{Args, Parser};
+use inspector_fs::{Config, Disk, Model, Mount, Ownership, Timing, unmount};
 use nix::errno::Errno;
 use sandbox::Network;
 use sandbox::privileges::Ability;
 
-use crate::options::InspectorOptions;
+use crate::lazyfs::Fifo;
+use crate::options::{InspectorOptions, one_of};
 use crate::session::{Scope, Session, inspect};
 
 const LAYER: (Ability, &str) = (Ability::Files, "fs");
+/// Unlike /tmp, it is on a disk.
+const SPILL_FOLDER: &str = "/var/tmp";
 
 /// Holds and fails the file operations in one folder
 #[derive(Parser)]
@@ -29,6 +35,8 @@ pub enum Arguments {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
         #[command(flatten)]
+        disk: DiskOptions,
+        #[command(flatten)]
         options: InspectorOptions,
     },
     /// Shows one folder, inspected, at another until it is stopped or unmounted
@@ -38,23 +46,35 @@ pub enum Arguments {
         backing: PathBuf,
         /// The folder at which to show them
         mountpoint: PathBuf,
+        /// A named pipe that takes lazyfs::clear-cache and lazyfs::cache-checkpoint. Made if it is missing
+        #[arg(long, value_name = "PATH")]
+        fifo: Option<PathBuf>,
+        #[command(flatten)]
+        disk: DiskOptions,
         #[command(flatten)]
         options: InspectorOptions,
     },
 }
 
+#[derive(Args)]
+pub struct DiskOptions {
+    /// Which states a power cut may leave
+    #[arg(long, value_name = "MODEL", default_value_t, value_parser = one_of(Model::ALL, Model::name))]
+    disk_model: Model,
+}
+
 pub fn execute(arguments: Arguments) -> Result<u8> {
     match arguments {
-        Arguments::Run { dir, command, options } => {
+        Arguments::Run { dir, command, disk, options } => {
             inspect(options, LAYER, Scope::Private(Network::Host), |session| {
-                let (mount, _) = mount(session, &dir, &dir)?;
-                let code = session.await_exit(session.spawn(&command)?)?;
-                mount.trouble().map_or(Ok(code), |trouble| bail!(trouble))
+                run(session, &dir, &disk, &command)
             })
         }
-        Arguments::Mount { backing, mountpoint, options } => {
-            let result =
-                inspect(options, LAYER, Scope::Host, |session| serve(session, &backing, &mountpoint));
+        Arguments::Mount { backing, mountpoint, fifo, disk, options } => {
+            let result = inspect(options, LAYER, Scope::Host, |session| {
+                let fifo = fifo.map(|path| Fifo::open(&path, &session.launcher)).transpose()?;
+                serve(session, (&backing, &mountpoint), &disk, fifo.as_ref())
+            });
             // The worker cannot unmount if it is the one that was killed.
             if nix::sys::statfs::statfs(&mountpoint).is_err_and(|errno| errno == Errno::ENOTCONN) {
                 unmount(&mountpoint)?;
@@ -64,11 +84,53 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
     }
 }
 
+/// Acts on a mount's disk.
+#[derive(Clone)]
+struct Switch {
+    node: String,
+    disk: Arc<Disk>,
+    /// Why a cut must be refused, if it must.
+    hindrance: Option<String>,
+}
+
+impl Switch {
+    fn new(session: &Session, mount: &Mount) -> Self {
+        Self { node: session.node.clone(), disk: Arc::clone(mount.disk()), hindrance: None }
+    }
+
+    fn throw(&self, verb: Verb, timing: Timing) -> Result<Account> {
+        if let (Verb::PowerLoss(_), Some(cause)) = (verb, &self.hindrance) {
+            bail!("a power cut could lose synced data: {cause}");
+        }
+        Ok(Account { node: self.node.clone(), verb, losses: verb.apply(&self.disk, timing)? })
+    }
+
+    fn throw_and_tell(&self, verb: Verb, timing: Timing) {
+        match self.throw(verb, timing) {
+            Ok(_) if verb == Verb::Sync => log::info!("{}: all changes are durable", self.node),
+            Ok(account) => account.lines().iter().for_each(|line| log::info!("{line}")),
+            Err(error) => log::error!("{error:#}"),
+        }
+    }
+
+    fn offer_to_ctl(self, session: &mut Session, mount: &Mount) -> Result<()> {
+        let address = control::address_of_mount(mount.device_number()?);
+        session.launcher.set_variable(control::VARIABLE, address.clone());
+        control::serve(&address, session.launcher.trust(), move |Request { verb, nodes }| {
+            ensure!(verb != Verb::Kill, "nmz-fs has no node to kill; use kill(1)");
+            if let Some(other) = nodes.iter().find(|node| **node != self.node) {
+                bail!("`{other}` is neither an inspected folder nor this inspector's name, `{}`", self.node);
+            }
+            Ok(vec![self.throw(verb, Timing::Later)?])
+        })
+    }
+}
+
 /// Also returns a channel that tells how the file system ended.
 fn mount(
     session: &mut Session,
-    backing: &Path,
-    mountpoint: &Path,
+    (backing, mountpoint): (&Path, &Path),
+    disk: &DiskOptions,
 ) -> Result<(Mount, crossbeam_channel::Receiver<std::io::Result<()>>)> {
     let config = Config {
         backing: backing.to_owned(),
@@ -76,6 +138,11 @@ fn mount(
         node: session.node.clone(),
         prefix: String::new(),
         ownership: Ownership::Shared,
+        model: disk.disk_model,
+        spill: std::env::var_os("TMPDIR")
+            .filter(|folder| !folder.is_empty())
+            .unwrap_or(SPILL_FOLDER.into())
+            .into(),
     };
     let (stop, (ending, ended)) = (session.stopper(), crossbeam_channel::bounded(1));
     let mount = Mount::new(config, session.orchestrator.clone(), move |result| {
@@ -86,9 +153,39 @@ fn mount(
     Ok((mount, ended))
 }
 
-fn serve(session: &mut Session, backing: &Path, mountpoint: &Path) -> Result<u8> {
-    let (mount, ended) = mount(session, backing, mountpoint)?;
-    log::info!("mounted {} on {}", backing.display(), mountpoint.display());
+fn run(session: &mut Session, dir: &Path, options: &DiskOptions, command: &[OsString]) -> Result<u8> {
+    let mount = Rc::new(mount(session, (dir, dir), options)?.0);
+    let disk = Arc::clone(mount.disk());
+    let hindrance = sandbox::watch_sync_calls(move |_| disk.sync()).err().map(|error| format!("{error:#}"));
+    let switch = Switch { hindrance, ..Switch::new(session, &mount) };
+    switch.clone().offer_to_ctl(session, &mount)?;
+
+    let (crashed, orchestrator) = (Rc::clone(&mount), Arc::clone(&session.orchestrator));
+    session.on_crash = Box::new(move |crash| {
+        let dying = sandbox::halt(|_| true);
+        crashed.abandon_holds();
+        orchestrator.calm();
+        dying.wait();
+        switch.throw_and_tell(crash.into(), Timing::Sudden);
+    });
+    let code = session.await_exit(session.spawn(command)?)?;
+    mount.trouble().map_or(Ok(code), |trouble| bail!(trouble))
+}
+
+fn serve(
+    session: &mut Session,
+    folders: (&Path, &Path),
+    options: &DiskOptions,
+    fifo: Option<&Fifo>,
+) -> Result<u8> {
+    let (mount, ended) = mount(session, folders, options)?;
+    let switch = Switch::new(session, &mount);
+    let listening = switch.clone().offer_to_ctl(session, &mount).and_then(|()| match fifo {
+        Some(fifo) => fifo.serve(move |verb| switch.throw_and_tell(verb, Timing::Later)),
+        None => Ok(()),
+    });
+    listening.inspect_err(|_| drop(mount.unmount()))?;
+    log::info!("mounted {} on {}", folders.0.display(), folders.1.display());
     session.await_stop();
     match ended.try_recv() {
         Ok(result) => result?,

@@ -1,5 +1,6 @@
 //! One module for each program. Each `execute` returns the exit code.
 
+mod ctl;
 mod doctor;
 pub mod fs;
 pub mod net;

@@ -7,7 +7,7 @@ use clap::{Args, Parser};
 use orchestrator_core::Server;
 use sandbox::Signals;
 
-use super::{doctor, run};
+use super::{ctl, doctor, run};
 use crate::options::CoreOptions;
 use crate::session::Session;
 
@@ -17,6 +17,7 @@ use crate::session::Session;
 pub enum Arguments {
     Run(run::Run),
     Replay(run::Replay),
+    Ctl(ctl::Ctl),
     Serve(Serve),
     /// Says what this machine permits, and how to get the rest
     Doctor,
@@ -41,6 +42,7 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
     match arguments {
         Arguments::Run(arguments) => run::run(arguments),
         Arguments::Replay(arguments) => run::replay(arguments),
+        Arguments::Ctl(arguments) => ctl::execute(arguments),
         Arguments::Serve(arguments) => serve(&arguments),
         Arguments::Doctor => doctor::execute(),
         Arguments::OneRun => campaign::run::serve(),
@@ -48,7 +50,7 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
 }
 
 fn serve(arguments: &Serve) -> Result<u8> {
-    Session::local(Signals::take_over()?, String::new(), &arguments.core)?.conduct(|session| {
+    Session::local(Signals::take_over()?, String::new(), &arguments.core, false)?.conduct(|session| {
         let _server = Server::start(&arguments.socket, session.orchestrator.clone())?;
         log::info!("listening on {}", arguments.socket.display());
         session.await_stop();

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use campaign::{CommandLine, FAILURE_FILE, Interrupt, Mode, Options, Scenario};
 use clap::Args;
 use history::Store;
+use inspector_fs::Model;
 use orchestrator_core::{Fault, Layer, duration};
 use sandbox::{Invoker, Signals};
 
@@ -29,6 +30,7 @@ const INTERRUPTED: u8 = 130;
 
 Examples:
   sudo nmz run -- ./integration-test
+  sudo nmz run --faults power-loss --check ./verify -- ./write-data
   sudo nmz run --for 10m --keep-going examples/etcd-cluster"
 )]
 pub struct Run {
@@ -59,6 +61,9 @@ pub struct Run {
     /// The faults that may be injected [default: none]
     #[arg(long, value_delimiter = ',', value_parser = one_of(Fault::ALL, Fault::name))]
     faults: Option<Vec<Fault>>,
+    /// Which states a power cut may leave [default: linux]
+    #[arg(long, value_name = "MODEL", value_parser = one_of(Model::ALL, Model::name))]
+    disk_model: Option<Model>,
     /// A shell command that judges each run afterwards
     #[arg(long, value_name = "CMD")]
     check: Option<String>,
@@ -106,6 +111,7 @@ pub fn run(arguments: Run) -> Result<u8> {
     };
     scenario.only = arguments.only.or(scenario.only);
     scenario.faults = arguments.faults.unwrap_or(scenario.faults);
+    scenario.disk_model = arguments.disk_model.or(scenario.disk_model);
     scenario.check = arguments.check.or(scenario.check);
     scenario.host_network |= arguments.host_network;
     let elsewhere = scenario.folder != here;
@@ -114,7 +120,7 @@ pub fn run(arguments: Run) -> Result<u8> {
         scenario.set_timeout(timeout);
     }
     ensure!(
-        arguments.policy.fault_rate.is_none() || !scenario.faults.is_empty(),
+        arguments.policy.fault_rate.is_none() || scenario.faults.iter().any(|fault| !fault.is_crash()),
         "--fault-rate needs faults to inject; add --faults drop,io-error"
     );
 

@@ -19,7 +19,7 @@ fn in_a_scenario() {
         ("timout = '1s'".into(), &["nmz.toml", "line 2", "unknown field `timout`", "`timeout`"]),
         ("timeout = 60".into(), &["line 2", "with a unit"]),
         ("timeout = 'soon'".into(), &["line 2", "`soon` is not a duration"]),
-        ("faults = ['meteor']".into(), &["line 2", "expected `drop` or `io-error`"]),
+        ("faults = ['meteor']".into(), &["line 2", "`io-error`, `kill`, `power-loss`"]),
         ("format = 2\nnew_key = 1".into(), &["has format 2", "upgrade"]),
         ("folder = 'gone'".into(), &["`folder`", "gone"]),
         ("dirs = ['gone']".into(), &["cannot use the folder gone"]),

@@ -52,7 +52,7 @@ fn a_failure_file_of_format_1_still_replays() {
     ))
     .exits(1)
     .says("1. fail db2's 1st write to log.# during start-up with an I/O error")
-    .says("db2 exited 4");
+    .says("db2 exited 4 after it gave up on an I/O error");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use orchestrator_core::Dice;
 use crate::support::{Lab, NOBODY, Running, children, eventually};
 
 /// Shows `backing` at `mount`.
-fn mount(lab: &Lab, options: &str) -> Running {
+pub fn mount(lab: &Lab, options: &str) -> Running {
     lab.sh("mkdir -p backing mount").succeeds();
     lab.start(&format!("nmz-fs mount {options} backing mount")).once_it_says("mounted")
 }
@@ -197,14 +197,29 @@ fn descriptors_are_given_back() {
     let worker = children(inspector.pid())[0];
     let descriptors = || fs::read_dir(format!("/proc/{worker}/fd")).unwrap().count();
     let before = descriptors();
-    lab.sh("cd mount; mkdir d; seq 500 | (cd d; xargs touch); cat d/*; rm -r d").succeeds();
-    eventually("all descriptors are closed", || descriptors() <= before);
+    lab.sh("cd mount; mkdir d; seq 500 | (cd d; xargs touch); cat d/*; rm -r d; sync .").succeeds();
+    // The names of the last few callers stay open.
+    eventually("all descriptors are closed", || descriptors() <= before + 32);
+}
+
+#[test]
+fn more_files_than_the_descriptor_limit_can_be_used_and_open() {
+    let lab = Lab::new();
+    let script = "set -e; cd $TMPDIR; mkdir a; seq 2000 | (cd a; xargs touch); cp -al a b; rm -r b; mv a c; cat c/*
+        for first in 1 151 301; do (for n in $(seq $first $((first + 149))); do exec {fd}>>c/$n; done
+            touch ready$first; until [ -e ready1 -a -e ready151 -a -e ready301 ]; do :; done; echo x >&$fd) & done
+        wait; cat c/* | wc -l; rm -r c";
+    lab.write("many.sh", script);
+    lab.sh("ulimit -n 200; TMPDIR=tmp nmz-fs run --policy dumb --dir tmp -- bash many.sh")
+        .succeeds()
+        .says("3\n");
 }
 
 #[test]
 fn running_out_of_descriptors_is_not_blamed_on_the_program() {
     let lab = Lab::new();
-    lab.sh("ulimit -n 200; nmz run --only fs -- sh -c 'cd $TMPDIR; seq 300 | xargs touch'")
+    lab.write("deleted.sh", "set -e; cd $TMPDIR; for n in $(seq 180); do exec {fd}>$n; rm $n; done");
+    lab.sh("ulimit -n 200; nmz run --only fs -- bash deleted.sh")
         .exits(2)
         .says("could not be judged")
         .says("ran out of descriptors");

@@ -4,9 +4,12 @@
 mod bad_input;
 mod campaigns;
 mod cleanup;
+mod crashes;
+mod disk_model;
 mod etcd;
 mod files;
 mod packets;
+mod power;
 mod support;
 mod threads;
 mod wrappers;

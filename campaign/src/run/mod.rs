@@ -9,7 +9,7 @@ mod output;
 mod stage;
 mod supervisor;
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
@@ -18,13 +18,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use history::Verdict;
-use orchestrator_core::policy::Choice;
+use orchestrator_core::policy::{Choice, Site};
 use orchestrator_core::{Fired, Report};
 use sandbox::Network;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Scenario;
+use crate::control::Account;
+use crate::wire::{receive, send};
 
 /// A program that calls [`search`](crate::search) must call [`serve`] when this is its one argument.
 pub const SUBCOMMAND: &str = "one-run";
@@ -35,6 +36,8 @@ pub(crate) struct Job {
     pub scenario: Scenario,
     pub seed: u64,
     pub policy: Choice,
+    /// Later runs are planned from this one.
+    pub teaches: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +49,9 @@ pub(crate) struct Outcome {
     pub witness: Option<String>,
     pub logs: Vec<Log>,
     pub report: Report,
+    /// What a crash could have left at each point, if the run teaches.
+    pub sites: Vec<Site>,
+    pub crashes: Vec<Account>,
     pub warnings: Vec<String>,
     pub length: Duration,
     pub cpu: Duration,
@@ -65,6 +71,8 @@ impl Outcome {
             witness: None,
             logs: Vec::new(),
             report: Report::default(),
+            sites: Vec::new(),
+            crashes: Vec::new(),
             warnings: Vec::new(),
             length: Duration::ZERO,
             cpu: Duration::ZERO,
@@ -84,18 +92,6 @@ impl Outcome {
     pub fn witness(&self) -> Option<Log> {
         self.logs.iter().find(|log| Some(&log.name) == self.witness.as_ref()).cloned()
     }
-}
-
-pub(crate) fn send(mut socket: &UnixStream, message: &impl Serialize) -> Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    Ok(socket.write_all(&line)?)
-}
-
-pub(crate) fn receive<T: DeserializeOwned>(socket: &UnixStream) -> Result<T> {
-    let mut line = String::new();
-    BufReader::new(socket).read_line(&mut line)?;
-    Ok(serde_json::from_str(&line)?)
 }
 
 /// Does the job that comes on standard input.

@@ -18,9 +18,14 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(name: &str, on_line: impl FnMut(&str) + Send + 'static) -> io::Result<Self> {
+    /// The log starts with `earlier`.
+    pub fn new(name: &str, earlier: String, on_line: impl FnMut(&str) + Send + 'static) -> io::Result<Self> {
         let (pipe, writer) = io::pipe()?;
-        Ok(Self { name: name.to_owned(), writer, reader: thread::spawn(move || collect(pipe, on_line)) })
+        Ok(Self {
+            name: name.to_owned(),
+            writer,
+            reader: thread::spawn(move || collect(pipe, earlier, on_line)),
+        })
     }
 
     pub fn writer(&self) -> io::Result<PipeWriter> {
@@ -34,9 +39,9 @@ impl Output {
     }
 }
 
-fn collect(pipe: PipeReader, mut on_line: impl FnMut(&str)) -> String {
+fn collect(pipe: PipeReader, earlier: String, mut on_line: impl FnMut(&str)) -> String {
     let (mut reader, mut line) = (BufReader::with_capacity(LONGEST_LINE as usize, pipe), Vec::new());
-    let (mut kept, mut left_out) = (VecDeque::<u8>::new(), 0);
+    let (mut kept, mut left_out) = (VecDeque::from(earlier.into_bytes()), 0);
     while (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
         on_line(String::from_utf8_lossy(&line).trim_end_matches(['\n', '\r']));
         let excess = (kept.len() + line.len()).saturating_sub(LARGEST_LOG);

@@ -8,19 +8,21 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use inspector_fs::{Mount, Ownership};
+use anyhow::{Context, Result, bail, ensure};
+use inspector_fs::{Disk, Losses, Mount, Ownership, Timing};
 use inspector_net::Traffic;
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{Pid, gethostname};
-use orchestrator_core::{Layer, Orchestrator};
+use orchestrator_core::{Keep, Layer, Orchestrator};
 use sandbox::{Host, Launcher, Router, mounts};
 
 use super::Job;
 use super::output::Output;
 use crate::Scenario;
+use crate::control::{self, Account, Request, Verb};
 use crate::node::MAIN;
 
+const CONTROL_SOCKET: &str = "control";
 const QUEUE: u16 = 0;
 /// With less room than this left, a program may well have failed for want of it.
 const NEARLY_FULL: u64 = 1 << 20;
@@ -42,7 +44,10 @@ pub struct Stage<'a> {
     launcher: Launcher,
     /// The scenario's nodes in their order, and then the client.
     pub places: Vec<Place>,
-    mounts: Vec<Mount>,
+    /// Each with its place.
+    mounts: Vec<(usize, Mount)>,
+    /// Why calls of sync(2) go unnoticed, if they do.
+    blind_to_syncs: Option<String>,
     packets: Option<inspector_net::Inspector>,
     threads: Vec<inspector_proc::Inspector>,
 }
@@ -57,6 +62,7 @@ impl<'a> Stage<'a> {
             launcher,
             places,
             mounts: Vec::new(),
+            blind_to_syncs: None,
             packets: None,
             threads: Vec::new(),
         };
@@ -68,6 +74,9 @@ impl<'a> Stage<'a> {
         }
         // Last, because a folder that is covered could hold what the steps above execute.
         stage.make_folders()?;
+        if job.scenario.inspects(Layer::Fs) {
+            stage.blind_to_syncs = stage.watch_syncs().err().map(|error| format!("{error:#}"));
+        }
         Ok(stage)
     }
 
@@ -107,12 +116,12 @@ impl<'a> Stage<'a> {
     fn make_folders(&mut self) -> Result<()> {
         let scenario = &self.job.scenario;
         self.launcher.make_folder(&self.scratch.join("work"))?;
-        // Each entry is the backing folder, the place where it shows, its node and its paths' prefix.
+        // Each entry is the backing folder, the place where it shows, its place and its paths' prefix.
         let mut folders = Vec::new();
-        for place in &self.places {
+        for (index, place) in self.places.iter().enumerate() {
             if let Some((_, data)) = &place.data {
                 self.launcher.make_folder(data)?;
-                folders.push((data.clone(), data.clone(), place.name.clone(), String::new()));
+                folders.push((data.clone(), data.clone(), index, String::new()));
             }
         }
         let originals = scenario.dirs.iter().map(|dir| Ok((scenario.folder.join(dir).canonicalize()?, dir)));
@@ -124,24 +133,92 @@ impl<'a> Stage<'a> {
             let copy = self.scratch.join(format!("copy.{number}"));
             copy_folder(&original, &copy)?;
             let prefix = dir.to_string_lossy().trim_start_matches("./").trim_end_matches('/').to_owned();
-            folders.push((copy, original, scenario.client().to_owned(), prefix));
+            folders.push((copy, original, self.client(), prefix));
         }
 
-        for (backing, mountpoint, node, prefix) in folders {
+        for (backing, mountpoint, place, prefix) in folders {
             if !scenario.inspects(Layer::Fs) {
                 mounts::cover(&mountpoint, &backing)?;
                 continue;
             }
-            let config =
-                inspector_fs::Config { backing, mountpoint, node, prefix, ownership: Ownership::Scratch };
+            let config = inspector_fs::Config {
+                backing,
+                mountpoint,
+                node: self.places[place].name.clone(),
+                prefix,
+                ownership: Ownership::Scratch,
+                model: scenario.disk_model.unwrap_or_default(),
+                spill: self.scratch.to_owned(),
+            };
             let mount = Mount::new(config, Arc::clone(&self.orchestrator), |ended| {
                 // Ending the run's process makes the run an error, where carrying on would blame the program.
                 ended.expect("the file inspector stopped");
             })?;
             self.launcher.withhold(mount.device());
-            self.mounts.push(mount);
+            self.mounts.push((place, mount));
         }
         Ok(())
+    }
+
+    /// A node's call covers its own folder, and the client's all.
+    fn watch_syncs(&self) -> Result<()> {
+        let host_of = |place: usize| self.places[place].host.clone();
+        let client = host_of(self.client());
+        let disks: Vec<_> =
+            self.mounts.iter().map(|(place, mount)| (host_of(*place), Arc::clone(mount.disk()))).collect();
+        sandbox::watch_sync_calls(move |caller| {
+            let runs_caller = |host: &Option<Host>| host.as_ref().is_none_or(|host| host.runs(caller));
+            disks
+                .iter()
+                .filter(|(host, _)| runs_caller(host) || runs_caller(&client))
+                .for_each(|(_, disk)| disk.sync());
+        })
+    }
+
+    pub fn serve_control(
+        &mut self,
+        handle: impl Fn(Request) -> Result<Vec<Account>> + Send + 'static,
+    ) -> Result<()> {
+        let socket = self.scratch.join(CONTROL_SOCKET);
+        let address = socket.to_str().context("TMPDIR is not valid UTF-8")?;
+        control::serve(address, self.launcher.trust(), handle)?;
+        self.launcher.set_variable(control::VARIABLE, address.to_owned());
+        self.launcher.hand_over(&socket)
+    }
+
+    fn mounts_of(&self, place: usize) -> impl Iterator<Item = &Mount> {
+        self.mounts.iter().filter(move |(owner, _)| *owner == place).map(|(_, mount)| mount)
+    }
+
+    pub fn disks_of(&self, place: usize) -> impl Iterator<Item = &Disk> {
+        self.mounts_of(place).map(|mount| &**mount.disk())
+    }
+
+    pub fn sync_all(&self) {
+        self.mounts.iter().for_each(|(_, mount)| mount.disk().sync());
+    }
+
+    /// Kills the processes of a place, and waits until they are dead.
+    pub fn halt(&self, place: usize) {
+        let host = self.places[place].host.as_ref();
+        let dying = sandbox::halt(|thread| host.is_none_or(|host| host.runs(thread)));
+        self.mounts_of(place).for_each(Mount::abandon_holds);
+        dying.wait();
+    }
+
+    pub fn apply(&self, place: usize, verb: Verb, timing: Timing) -> Result<Losses> {
+        ensure!(verb == Verb::Kill || !self.mounts.is_empty(), "files are not inspected; add fs to `only`");
+        if let (Verb::PowerLoss(_), Some(cause)) = (verb, &self.blind_to_syncs) {
+            bail!("a power cut could lose synced data: {cause}");
+        }
+        self.disks_of(place)
+            .try_fold(Losses::default(), |losses, disk| Ok(losses.and(verb.apply(disk, timing)?)))
+    }
+
+    /// The fingerprint that [`Self::apply`] would give for a cut.
+    pub fn foresee(&self, place: usize, keep: Keep, timing: Timing) -> Option<u64> {
+        self.disks_of(place)
+            .try_fold(0, |so_far, disk| Some(Losses::joint_fingerprint(so_far, disk.foresee(keep, timing)?)))
     }
 
     pub fn spawn(&self, place: usize, mut command: Command, output: &Output) -> Result<Pid> {
@@ -197,7 +274,7 @@ impl<'a> Stage<'a> {
         let disk = full.then(|| {
             format!("the disk under {} is full; set TMPDIR to a larger one", self.scratch.display())
         });
-        packets.or_else(|| self.mounts.iter().find_map(Mount::trouble)).or(disk)
+        packets.or_else(|| self.mounts.iter().find_map(|(_, mount)| mount.trouble())).or(disk)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Policies decide the events that no rule decides.
 
 mod auto;
+mod faults;
 mod planner;
 mod random;
 
@@ -9,16 +10,22 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use auto::Auto;
+pub use faults::{FaultPlanner, Site};
 pub use planner::Planner;
 pub use random::{Delay, Random};
 
 use crate::words::named_enum;
-use crate::{Action, Dice, Event, Fault, Key, Layer, ThreadPolicy};
+use crate::{Action, Dice, Event, Fault, Key, Layer, Op, ThreadPolicy};
 
 pub trait Policy: Send {
     /// Called for one event at a time, in the order of arrival. Every inspector waits meanwhile, so
-    /// it must not block. The action must [apply to](Action::applies_to) the event's layer.
+    /// it must not block. The action must [apply to](Action::applies_to) the event, and be no crash.
     fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action;
+
+    /// False if it accepts every event of `layer`.
+    fn disturbs(&self, _layer: Layer) -> bool {
+        true
+    }
 }
 
 /// Where in the run an event stands.
@@ -45,11 +52,19 @@ impl Policy for Dumb {
     fn decide(&mut self, _: &Event<'_>, _: Moment) -> Action {
         Action::Accept
     }
+
+    fn disturbs(&self, _: Layer) -> bool {
+        false
+    }
 }
 
 impl Policy for ThreadPolicy {
     fn decide(&mut self, event: &Event<'_>, _: Moment) -> Action {
         if event.op.layer() == Layer::Proc { Action::Schedule(*self) } else { Action::Accept }
+    }
+
+    fn disturbs(&self, layer: Layer) -> bool {
+        layer == Layer::Proc
     }
 }
 
@@ -81,8 +96,8 @@ pub struct Allowed {
 }
 
 impl Allowed {
-    fn fault(&self, layer: Layer, boot: bool) -> Option<Action> {
-        Fault::fitting(&self.faults, layer).filter(|_| self.during_boot || !boot)
+    fn fault(&self, op: Op, boot: bool) -> Option<Action> {
+        Fault::fitting(&self.faults, op).filter(|_| self.during_boot || !boot)
     }
 }
 

@@ -65,12 +65,12 @@ impl Planner {
     /// `classes` and `length` are those of an undisturbed run.
     pub fn new(classes: &[Seen], length: Duration, allowed: Allowed) -> Self {
         let targets = |keep: &dyn Fn(&Class) -> bool| -> Vec<Target> {
-            let kept = classes.iter().filter(|seen| keep(&seen.class));
+            let kept = classes.iter().filter(|seen| !seen.class.op.is_minor() && keep(&seen.class));
             kept.map(|seen| Target { class: seen.class.clone(), count: seen.count, turns: 0 }).collect()
         };
         Self {
-            holdable: targets(&|class| Action::Hold(length).applies_to(class.op.layer())),
-            faultable: targets(&|class| allowed.fault(class.op.layer(), class.boot).is_some()),
+            holdable: targets(&|class| Action::Hold(length).applies_to(class.op)),
+            faultable: targets(&|class| allowed.fault(class.op, class.boot).is_some()),
             thread_sets: targets(&|class| class.op.layer() == Layer::Proc)
                 .into_iter()
                 .map(|t| t.class)
@@ -139,7 +139,7 @@ impl Planner {
 
     fn fault(&mut self, dice: &mut Dice) -> Option<Rule> {
         let target = take_turn(&mut self.faultable, dice)?;
-        let action = self.allowed.fault(target.class.op.layer(), target.class.boot)?;
+        let action = self.allowed.fault(target.class.op, target.class.boot)?;
         Some(Rule::new(target.next_occurrence(dice), action))
     }
 }

@@ -41,8 +41,7 @@ pub struct Random {
 
 impl Policy for Random {
     fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action {
-        let layer = event.op.layer();
-        match layer {
+        match event.op.layer() {
             Layer::Proc => return Action::Schedule(ThreadPolicy::Mild),
             Layer::Log => return Action::Accept,
             Layer::Fs | Layer::Net | Layer::App => {}
@@ -50,7 +49,7 @@ impl Policy for Random {
         let mut dice = moment.dice();
         let delay = dice.between(self.delay.shortest, self.delay.longest);
         if dice.chance(self.fault_rate)
-            && let Some(fault) = self.allowed.fault(layer, moment.boot)
+            && let Some(fault) = self.allowed.fault(event.op, moment.boot)
         {
             return fault;
         }

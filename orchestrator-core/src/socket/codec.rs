@@ -81,19 +81,19 @@ pub fn read<'a, T: Deserialize<'a>>(mut stream: impl Read, buffer: &'a mut Vec<u
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Detail, Dice, Op};
+    use crate::{Detail, Dice, FileError, Op};
 
     #[test]
     fn the_bytes_belong_to_this_version() {
-        let detail = Detail::File { path: "a1", offset: 300, length: 5 };
+        let detail = Detail::File { path: "a1", offset: 300, length: 5, caller: "cp", thread: 9 };
         let request = Request { ticket: 7, event: Event { node: "db", op: Op::Write, target: "a#", detail } };
-        let reply = Reply::Answer { ticket: 7, outcome: Outcome::Fail, held: true };
+        let reply = Reply::Answer { ticket: 7, outcome: Outcome::Fail(FileError::NoSpace), held: true };
         let mut bytes = GREETING.to_vec();
         write(&mut bytes, &request).unwrap();
         write(&mut bytes, &reply).unwrap();
         assert_eq!(
             bytes,
-            b"nmz\x01\x10\0\0\0\x07\x02db\x03\x02a#\0\x02a1\xfb\x2c\x01\x05\x04\0\0\0\x01\x07\x01\x01"
+            b"nmz\x01\x14\0\0\0\x07\x02db\x03\x02a#\0\x02a1\xfb\x2c\x01\x05\x02cp\x09\x05\0\0\0\x01\x07\x01\x01\x01"
         );
         assert_eq!(read::<Request>(&bytes[4..], &mut Vec::new()).unwrap(), request);
     }

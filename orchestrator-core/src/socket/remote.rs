@@ -14,7 +14,7 @@ use super::PATIENCE;
 use super::codec::{self, Reply, Request};
 use crate::orchestrator::Waiting;
 use crate::words::count;
-use crate::{Answer, Event, Orchestrator, Outcome, Report, Slot, Tally, Ticket};
+use crate::{Answer, Detail, Event, Orchestrator, Outcome, Report, Slot, Tally, Ticket};
 
 pub struct Remote {
     stream: UnixStream,
@@ -100,7 +100,9 @@ impl Orchestrator for Remote {
         if state.calm {
             return Answer::Now(Outcome::Proceed);
         }
-        state.tally.count_event(event.op.layer());
+        if !matches!(event.detail, Detail::Done { .. }) {
+            state.tally.count_event(event.op.layer());
+        }
         state.last_ticket += 1;
         let ticket = state.last_ticket;
         if codec::write(&self.stream, &Request { ticket, event: *event }).is_err() {

@@ -1,8 +1,10 @@
 //! The course of a run: init, start-up, setup, workload, check; and the verdict.
 
-use std::collections::HashMap;
+mod crashes;
+mod nodes;
+
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
-use std::net::{SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -11,7 +13,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender};
 use history::Verdict;
 use nix::sys::resource::{UsageWho, getrusage};
@@ -19,25 +21,24 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use orchestrator_core::duration::brief;
-use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Pattern, Phase, Scheduler};
+use orchestrator_core::policy::Site;
+use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Order, Phase, Scheduler};
+use parking_lot::Mutex;
 use sandbox::{Launcher, Signals};
 
+use self::nodes::{NodeState, PORT_PROBE_INTERVAL};
 use super::output::Output;
 use super::stage::Stage;
-use super::{Job, Outcome};
-use crate::node::Ready;
+use super::{Job, Log, Outcome};
+use crate::control::{Account, Request};
 use crate::{CommandLine, Scenario};
-
-/// Nothing announces that a port has opened or that a command would now succeed.
-const PORT_PROBE_INTERVAL: Duration = Duration::from_millis(5);
-const COMMAND_PROBE_INTERVAL: Duration = Duration::from_millis(50);
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(100);
 
 enum Message {
     ChildEnded,
-    /// The node at this place printed its `ready` line.
-    Ready(usize),
-    Shell(String),
+    /// A node printed its `ready` line.
+    Ready,
+    Order(Order),
+    Control(Request, Sender<Result<Vec<Account>>>),
     Cancel,
 }
 
@@ -67,9 +68,15 @@ struct Supervisor<'a> {
     inbox: Receiver<Message>,
     post: Sender<Message>,
     outputs: Vec<Output>,
-    /// The nodes' processes, in the order of their places.
-    nodes: Vec<Pid>,
-    logged_ready: Vec<usize>,
+    /// In the order of their places.
+    nodes: Vec<NodeState<'a>>,
+    /// The nodes that were given an I/O error since they last started.
+    excused: Arc<Mutex<HashSet<String>>>,
+    /// A bare command was crashed, so how it ended says nothing.
+    cut_off: bool,
+    workload_ended: bool,
+    sites: Vec<Site>,
+    crashes: Vec<Account>,
     /// The commands that are waited for, and how each ended.
     awaited: HashMap<Pid, Option<ExitStatus>>,
     started: Instant,
@@ -84,20 +91,38 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
 
     let policy = job.policy.build(scenario.allowed());
     let mut scheduler = Scheduler::new(job.seed, policy, scenario.rules.clone()).recording();
+    if job.teaches {
+        scheduler = scheduler.learning(scenario.faults.iter().any(|fault| fault.is_crash()));
+    }
     scheduler.enter(Phase::Quiet);
-    let shell = post.clone();
-    let core = Arc::new(Local::start(scheduler, move |command| drop(shell.send(Message::Shell(command)))));
+    let excused = Arc::new(Mutex::new(HashSet::new()));
+    let (orders, excuses) = (post.clone(), Arc::clone(&excused));
+    let core = Arc::new(Local::start(scheduler, move |order| match order {
+        // Not through the inbox, where the node's exit could overtake it.
+        Order::Excuse { node } => drop(excuses.lock().insert(node)),
+        order => drop(orders.send(Message::Order(order))),
+    }));
     listen(signals, campaign.try_clone()?, &core, &post);
 
+    let (mut stage, requests) = (Stage::build(job, scratch, core.clone())?, post.clone());
+    stage.serve_control(move |request| {
+        let (answer, answered) = crossbeam_channel::bounded(1);
+        drop(requests.send(Message::Control(request, answer)));
+        answered.recv().context("the run is over")?
+    })?;
     let mut supervisor = Supervisor {
         scenario,
-        stage: Stage::build(job, scratch, core.clone())?,
+        stage,
         core,
         inbox,
         post,
         outputs: Vec::new(),
-        nodes: Vec::new(),
-        logged_ready: Vec::new(),
+        nodes: scenario.instances().map(NodeState::new).collect(),
+        excused,
+        cut_off: false,
+        workload_ended: false,
+        sites: Vec::new(),
+        crashes: Vec::new(),
         awaited: HashMap::new(),
         started: Instant::now(),
         step: Default::default(),
@@ -134,10 +159,17 @@ impl Supervisor<'_> {
             self.run_step("setup", Launcher::shell(setup))?;
         }
 
+        if !scenario.boot_faults {
+            self.stage.sync_all();
+        }
         self.core.enter(Phase::Workload);
         let workload = self.start_step(client, "workload", command_of(&scenario.workload))?;
         self.stage.inspect_threads(client)?;
-        self.finish_step("workload", workload)?;
+        match self.finish_step("workload", workload) {
+            Err(Stop::Failed { timed_out: false, .. }) if self.is_left_to_check() => {}
+            ended => ended?,
+        }
+        self.announce_end()?;
         self.calm();
 
         if let Some(check) = &scenario.check {
@@ -159,53 +191,24 @@ impl Supervisor<'_> {
             self.finish_step(&name, init)?;
         }
 
+        self.stage.sync_all();
         self.core.enter(Phase::Boot);
-        for (place, instance) in instances.iter().enumerate() {
-            let ready =
-                if let Some(Ready::Log(pattern)) = &instance.node.ready { Some(pattern) } else { None };
-            let node = self.spawn(place, &instance.name, Launcher::shell(&instance.node.command), ready)?;
-            self.nodes.push(node);
+        for place in 0..self.nodes.len() {
+            self.start_node(place)?;
             self.stage.inspect_threads(place)?;
         }
-        for (place, instance) in instances.iter().enumerate() {
-            if let Some(ready) = &instance.node.ready {
-                self.step = (instance.name.clone(), format!("{} was not ready", instance.name));
-                self.await_ready(place, ready)?;
-            }
-        }
+        self.await_nodes()?;
         // What start-up holds may outlast it, unless an undisturbed step comes next.
         if self.scenario.setup.is_some() {
-            self.core.calm();
+            self.settle()?;
         }
         Ok(())
     }
 
-    fn await_ready(&mut self, place: usize, ready: &Ready) -> Result<(), Stop> {
-        loop {
-            let (address, host) = (self.stage.places[place].address, self.stage.places[place].host.as_ref());
-            match ready {
-                Ready::Log(_) if self.logged_ready.contains(&place) => return Ok(()),
-                Ready::Log(_) => self.attend(None)?,
-                Ready::Port(port) => {
-                    // From the node's own host, so that the probe is no event.
-                    let connect = || {
-                        TcpStream::connect_timeout(&SocketAddr::from((address, port.get())), CONNECT_TIMEOUT)
-                    };
-                    if host.ok_or_else(|| anyhow!("a node has no host"))?.visit(connect)?.is_ok() {
-                        return Ok(());
-                    }
-                    self.pause(PORT_PROBE_INTERVAL)?;
-                }
-                Ready::Command(command) => {
-                    let name = format!("{}.ready", self.stage.places[place].name);
-                    let probe = self.start_step(place, &name, Launcher::shell(command))?;
-                    if self.await_exit(probe)?.success() {
-                        return Ok(());
-                    }
-                    self.pause(COMMAND_PROBE_INTERVAL)?;
-                }
-            }
-        }
+    /// A bare command that was crashed, or that gave up on an I/O error, has done no wrong yet.
+    fn is_left_to_check(&self) -> bool {
+        let scenario = self.scenario;
+        self.cut_off || (scenario.is_bare() && scenario.check.is_some() && !self.excused.lock().is_empty())
     }
 
     fn run_step(&mut self, name: &str, command: Command) -> Result<(), Stop> {
@@ -214,7 +217,7 @@ impl Supervisor<'_> {
     }
 
     fn start_step(&mut self, place: usize, name: &str, command: Command) -> Result<Pid> {
-        let step = self.spawn(place, name, command, None)?;
+        let step = self.spawn(place, name, command)?;
         self.awaited.insert(step, None);
         Ok(step)
     }
@@ -228,29 +231,32 @@ impl Supervisor<'_> {
     }
 
     /// Commands with the same `log` share it.
-    fn spawn(&mut self, place: usize, log: &str, command: Command, ready: Option<&Pattern>) -> Result<Pid> {
+    fn spawn(&mut self, place: usize, log: &str, command: Command) -> Result<Pid> {
         let known = self.outputs.iter().position(|output| output.name == log);
         if known.is_none() {
-            let (core, post) = (Arc::clone(&self.core), self.post.clone());
-            let (node, mut ready) = (self.stage.places[place].name.clone(), ready.cloned());
-            // The output of shell actions is no event, or a rule could set itself off for ever.
-            let is_event = log != "rules";
-            self.outputs.push(Output::new(log, move |line| {
-                if is_event {
-                    core.submit(&Event {
-                        node: &node,
-                        op: Op::Log,
-                        target: "",
-                        detail: Detail::Log { line },
-                    })
-                    .then(drop);
-                }
-                if ready.take_if(|pattern| pattern.is_match(line)).is_some() {
-                    drop(post.send(Message::Ready(place)));
-                }
-            })?);
+            self.open_log(place, log, String::new(), |_| ())?;
         }
         self.stage.spawn(place, command, &self.outputs[known.unwrap_or(self.outputs.len() - 1)])
+    }
+
+    fn open_log(
+        &mut self,
+        place: usize,
+        log: &str,
+        earlier: String,
+        mut on_line: impl FnMut(&str) + Send + 'static,
+    ) -> Result<()> {
+        let (core, node) = (Arc::clone(&self.core), self.stage.places[place].name.clone());
+        // The output of shell actions is no event, or a rule could set itself off for ever.
+        let is_event = log != "rules";
+        self.outputs.push(Output::new(log, earlier, move |line| {
+            if is_event {
+                core.submit(&Event { node: &node, op: Op::Log, target: "", detail: Detail::Log { line } })
+                    .then(drop);
+            }
+            on_line(line);
+        })?);
+        Ok(())
     }
 
     fn await_exit(&mut self, process: Pid) -> Result<ExitStatus, Stop> {
@@ -279,12 +285,14 @@ impl Supervisor<'_> {
         };
         match message {
             Some(Message::ChildEnded) => self.reap()?,
-            Some(Message::Ready(place)) => self.logged_ready.push(place),
-            Some(Message::Shell(script)) => {
-                self.spawn(self.stage.client(), "rules", Launcher::shell(script), None)?;
-            }
+            Some(Message::Order(order)) => self.carry_out(order)?,
+            Some(Message::Control(request, answer)) => drop(answer.send(self.obey(request))),
             Some(Message::Cancel) => return Err(Stop::Cancelled),
-            None => {}
+            Some(Message::Ready) | None => {}
+        }
+        // Nodes that one event crashes together are all down before any comes back.
+        if self.inbox.is_empty() {
+            self.restart_nodes()?;
         }
         Ok(())
     }
@@ -312,11 +320,8 @@ impl Supervisor<'_> {
 
     fn reap(&mut self) -> Result<(), Stop> {
         for (process, status) in sandbox::reap() {
-            if let Some(place) = self.nodes.iter().position(|node| *node == process) {
-                let name = &self.stage.places[place].name;
-                let hint =
-                    if status.success() { " (a node's command must stay in the foreground)" } else { "" };
-                return Err(Stop::failed(name, format!("{name} {}{hint}", describe(status))));
+            if let Some(place) = self.nodes.iter().position(|node| node.process == Some(process)) {
+                self.node_exited(place, status)?;
             }
             self.awaited.entry(process).and_modify(|ending| *ending = Some(status));
         }
@@ -350,7 +355,10 @@ impl Supervisor<'_> {
                 Some(Verdict::Failed(reason))
             }
         };
-        let logs = self.outputs.into_iter().map(Output::finish).filter(|log| !log.text.is_empty()).collect();
+        let lost = self.crashes.iter().flat_map(Account::lines).map(|line| line + "\n");
+        let losses = Log { name: "losses".to_owned(), text: lost.collect() };
+        let logs = self.outputs.into_iter().map(Output::finish).chain([losses]);
+        let logs = logs.filter(|log| !log.text.is_empty()).collect();
         let (report, warnings) = (self.core.report(), self.warnings);
         Ok(Outcome {
             verdict,
@@ -358,6 +366,8 @@ impl Supervisor<'_> {
             witness: Some(witness),
             logs,
             report,
+            sites: self.sites,
+            crashes: self.crashes,
             warnings,
             length,
             cpu: cpu_time()?,

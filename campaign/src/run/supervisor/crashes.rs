@@ -1,0 +1,128 @@
+//! Kills and power cuts, whether a rule or `nmz ctl` asks for them.
+
+use anyhow::{Result, anyhow, ensure};
+use inspector_fs::{Disk, Timing};
+use orchestrator_core::policy::Site;
+use orchestrator_core::{Crash, Detail, Event, Op, Orchestrator, Order, Phase};
+use sandbox::Launcher;
+
+use super::{Stop, Supervisor};
+use crate::control::{Account, Request, Verb};
+
+impl Supervisor<'_> {
+    pub(super) fn carry_out(&mut self, order: Order) -> Result<()> {
+        let timing = if self.workload_ended { Timing::Later } else { Timing::Sudden };
+        match order {
+            Order::Shell(script) => {
+                self.spawn(self.stage.client(), "rules", Launcher::shell(script))?;
+            }
+            Order::Survey { class, nth, ticket } => {
+                if let Some(place) =
+                    self.crashable(&class.node).filter(|_| self.scenario.boot_faults || !class.boot)
+                {
+                    let foresee = |keep| self.stage.foresee(place, keep, timing);
+                    let at_risk = self.stage.disks_of(place).map(Disk::at_risk).sum();
+                    self.sites.push(Site::survey(class, nth, at_risk, &self.scenario.faults, foresee));
+                }
+                self.core.release(ticket);
+            }
+            Order::Crash { node, crash, ticket } => {
+                match self.crashable(&node) {
+                    Some(place) if !self.cut_off => drop(self.crash(&[place], crash, timing)?),
+                    Some(_) => {}
+                    None => self
+                        .warnings
+                        .push(format!("a rule tried to crash {node}, which only runs the workload")),
+                }
+                self.core.release(ticket);
+            }
+            Order::Excuse { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn crashable(&self, node: &str) -> Option<usize> {
+        self.stage
+            .places
+            .iter()
+            .position(|place| place.name == node)
+            .filter(|_| self.scenario.can_crash(node))
+    }
+
+    /// Gives rules their chance to strike once the workload is over.
+    pub(super) fn announce_end(&mut self) -> Result<(), Stop> {
+        self.workload_ended = true;
+        for place in self.stage.places.iter().filter(|place| self.scenario.can_crash(&place.name)) {
+            self.core
+                .submit(&Event { node: &place.name, op: Op::End, target: "", detail: Detail::End })
+                .then(drop);
+        }
+        self.settle()
+    }
+
+    /// Ends all disturbance, so that an undisturbed step can follow.
+    pub(super) fn settle(&mut self) -> Result<(), Stop> {
+        self.core.enter(Phase::Quiet);
+        // No order can come after these.
+        for _ in 0..self.inbox.len() {
+            self.attend(None)?;
+        }
+        self.core.calm();
+        self.await_nodes()
+    }
+
+    fn crash(&mut self, places: &[usize], crash: Crash, timing: Timing) -> Result<Vec<Account>> {
+        for place in places {
+            self.take_down(*place, if crash == Crash::Kill { "a kill" } else { "a power cut" });
+        }
+        self.account(places, crash.into(), timing)
+    }
+
+    /// Returns once the place's processes are dead. A node is restarted later.
+    pub(super) fn take_down(&mut self, place: usize, downfall: &'static str) {
+        match self.nodes.get_mut(place) {
+            Some(node) => (node.process, node.downfall) = (None, Some(downfall)),
+            None => {
+                self.cut_off = true;
+                self.core.enter(Phase::Quiet);
+            }
+        }
+        self.stage.halt(place);
+    }
+
+    fn account(&mut self, places: &[usize], verb: Verb, timing: Timing) -> Result<Vec<Account>> {
+        let mut accounts = Vec::new();
+        for place in places {
+            let losses = self.stage.apply(*place, verb, timing)?;
+            ensure!(
+                losses.failures.is_empty(),
+                "the power cut could not undo {}",
+                losses.failures.join("; ")
+            );
+            accounts.push(Account { node: self.stage.places[*place].name.clone(), verb, losses });
+        }
+        if verb.crash().is_some() {
+            self.crashes.extend(accounts.iter().cloned());
+        }
+        Ok(accounts)
+    }
+
+    pub(super) fn obey(&mut self, Request { verb, nodes }: Request) -> Result<Vec<Account>> {
+        let all: Vec<&str> = self.stage.places.iter().map(|place| &*place.name).collect();
+        let all: Vec<&str> = all.into_iter().filter(|node| self.scenario.can_crash(node)).collect();
+        let named = if nodes.is_empty() { all.clone() } else { nodes.iter().map(String::as_str).collect() };
+        let find = |node| {
+            self.crashable(node).ok_or_else(|| anyhow!("no node `{node}`; there are: {}", all.join(", ")))
+        };
+        let places = named.into_iter().map(find).collect::<Result<Vec<_>>>()?;
+
+        match verb.crash() {
+            Some(crash) if !self.scenario.is_bare() => self.crash(&places, crash, Timing::Later),
+            // The script that asks is part of the command, so only the disk is cut.
+            _ => {
+                ensure!(verb != Verb::Kill, "a bare command has no node to kill; use kill(1)");
+                self.account(&places, verb, Timing::Later)
+            }
+        }
+    }
+}
