@@ -7,12 +7,16 @@ use std::sync::Arc;
 use orchestrator_core::{Dice, Op};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::pages::Pages;
 use super::spill::{Extent, Spill};
 use super::{PAGE, Tick};
 use crate::caller::Caller;
 use crate::descriptors::Descriptor;
 use crate::inode::Inode;
 use crate::sys;
+
+/// A file's history holds every version of every byte until it has this much of them.
+const ALL_VERSIONS: u64 = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -93,12 +97,30 @@ pub struct History {
     pub last_tick: Tick,
     spilled: Vec<Spilled>,
     recent: Batch,
+    /// How many replaced bytes it holds.
+    replaced: u64,
+    /// The pages that their last change filled.
+    filled: Pages,
 }
 
 impl History {
     pub fn new(inode: &Arc<Inode>, first_tick: Tick, synced_size: u64) -> Self {
-        let (inode, recent) = (Arc::clone(inode), Batch::default());
-        Self { inode, first_tick, synced_size, last_tick: 0, spilled: Vec::new(), recent }
+        let (inode, (recent, filled)) = (Arc::clone(inode), Default::default());
+        Self { inode, first_tick, synced_size, last_tick: 0, spilled: Vec::new(), recent, replaced: 0, filled }
+    }
+
+    /// Whether a write can count as part of the earlier ones that filled its pages, and be lost or kept
+    /// with them. A file that is overwritten for hours then needs no more room than its own size.
+    pub fn absorbs(&self, write: &Range<u64>) -> bool {
+        self.replaced >= ALL_VERSIONS && self.filled.cover(write)
+    }
+
+    /// What to note for an overwrite, so that later ones can be absorbed: by then, whole pages.
+    pub fn widened(&self, write: &Range<u64>, size: u64) -> Range<u64> {
+        if self.replaced < ALL_VERSIONS || write.end > size {
+            return write.clone();
+        }
+        write.start - write.start % PAGE..write.end.next_multiple_of(PAGE).min(size)
     }
 
     /// Keeps what the next change will replace. Returns its length.
@@ -121,6 +143,11 @@ impl History {
         let on_zeros = is_zeros(head) || pages.chunks(PAGE as usize).any(is_zeros);
         self.recent.changes.push(Change { before: before as u32, on_zeros: on_zeros.into(), ..change });
         self.last_tick = change.tick;
+        self.replaced += before as u64;
+        match change.kind() {
+            Kind::Write => self.filled.replace(change.start..change.end),
+            _ => self.filled = Pages::default(),
+        }
         size_of::<Change>() + before
     }
 

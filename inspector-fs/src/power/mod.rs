@@ -9,6 +9,7 @@ mod fate;
 mod history;
 mod journal;
 mod losses;
+mod pages;
 mod spill;
 mod undo;
 
@@ -120,9 +121,16 @@ impl Unsynced {
     ) -> Result<usize> {
         let tick = self.clock + 1;
         let history = self.histories.entry(inode.id).or_insert_with(|| History::new(inode, tick, size));
-        let before = history.read_before(file, range.start..range.end.min(size))?;
+        if history.absorbs(&range) {
+            (self.clock, history.last_tick) = (tick, tick);
+            let change = Change::new(tick, caller, Kind::Write, range, (size, size));
+            self.fingerprint = self.fingerprint.wrapping_add(change.mark());
+            return write();
+        }
+        let noted = history.widened(&range, size);
+        let before = history.read_before(file, noted.start..noted.end.min(size))?;
         let written = write().inspect_err(|_| history.forget_before(before))?;
-        let range = range.start..range.start + written as u64;
+        let range = if range.end <= size { noted } else { range.start..range.start + written as u64 };
         let sizes = (size, size.max(range.end));
         self.record(inode, Change::new(tick, caller, Kind::Write, range, sizes), before);
         self.keep_within_limits();
