@@ -136,10 +136,14 @@ pub fn connect(address: &str) -> io::Result<UnixStream> {
     UnixStream::connect_addr(&address)
 }
 
-pub fn ask(stream: &UnixStream, request: &Request) -> Result<Vec<Account>> {
-    // A refusal can come before the request is read.
-    let sent = wire::send(stream, request);
-    let answer: Result<Vec<Account>, String> =
-        wire::receive(stream).map_err(|error| sent.err().unwrap_or(error)).context("nmz did not answer")?;
-    answer.map_err(|error| anyhow!(error))
+/// Sends all requests before it reads an answer, so that several mounts are cut together.
+pub fn ask(requests: &[(UnixStream, Request)]) -> Result<Vec<Account>> {
+    // A refusal can come before the request is read, so only the answer tells what went wrong.
+    requests.iter().for_each(|(stream, request)| drop(wire::send(stream, request)));
+    let mut accounts = Vec::new();
+    for (stream, _) in requests {
+        let answer: Result<Vec<Account>, String> = wire::receive(stream).context("nmz did not answer")?;
+        accounts.extend(answer.map_err(|error| anyhow!(error))?);
+    }
+    Ok(accounts)
 }

@@ -4,9 +4,11 @@
 //! not cut, list or sync.
 
 use std::io;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use fuser::{INodeNo, Notifier};
+use nix::errno::Errno;
 use orchestrator_core::{Keep, Shape};
 use parking_lot::Mutex;
 
@@ -17,11 +19,16 @@ use crate::volume::Volume;
 pub struct Disk {
     pub(crate) volume: Mutex<Volume>,
     pub(crate) notifier: OnceLock<Notifier>,
+    pub(crate) hears_sync_calls: AtomicBool,
 }
 
 impl Disk {
     pub(crate) fn new(volume: Volume) -> Arc<Self> {
-        Arc::new(Self { volume: Mutex::new(volume), notifier: OnceLock::new() })
+        Arc::new(Self {
+            volume: Mutex::new(volume),
+            notifier: OnceLock::new(),
+            hears_sync_calls: AtomicBool::new(false),
+        })
     }
 
     pub(crate) fn inode(&self, number: INodeNo) -> nix::Result<Arc<Inode>> {
@@ -67,10 +74,11 @@ impl Disk {
         is_quick.then(|| unsynced.fingerprint_after(Cut { keep, timing }).ok()).flatten()
     }
 
-    pub(crate) fn fail_sync(&self, inode: &Inode) {
+    pub(crate) fn fail_sync(&self, inode: &Inode, errno: Errno) {
         self.drop_from_caches(Stale { inodes: [inode.number].into_iter().collect(), ..Stale::default() });
         let stale = {
             let Volume { unsynced, tree, .. } = &mut *self.volume.lock();
+            inode.owe_error(errno);
             unsynced.lose_dirty_pages(tree, inode)
         };
         self.drop_from_caches(stale.unwrap_or_default());

@@ -7,6 +7,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::{io, thread};
 
 use fuser::{
@@ -153,14 +154,14 @@ impl Inspector {
 }
 
 fn sync(
-    disk: &Disk,
-    syncs: &Syncs,
-    inode: &Arc<Inode>,
+    (disk, syncs): (&Disk, &Syncs),
+    (inode, handle): (&Arc<Inode>, FileHandle),
     extent: Extent,
     done: impl FnOnce(nix::Result<()>) + Send + 'static,
 ) {
     disk.volume.lock().unsynced.sync(inode);
-    syncs.sync(inode, extent, done);
+    let earlier = inode.take_error(handle);
+    syncs.sync(inode, extent, move |synced| done(earlier.and(synced)));
 }
 
 // Kept compact: the trait's signatures would otherwise take most of the file.
@@ -170,6 +171,7 @@ impl Filesystem for Inspector {
         let wanted = InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_POSIX_ACL | InitFlags::FUSE_DONT_MASK | InitFlags::FUSE_AUTO_INVAL_DATA;
         let offered = (wanted | self.syncs.wanted_capabilities()) & config.capabilities();
+        self.disk.hears_sync_calls.store(offered.contains(InitFlags::FUSE_HAS_SYNCFS), Ordering::Relaxed);
         // Direct I/O shows every read. Before Linux 6.6 it rules out shared mappings, which
         // databases need, so there reads that the page cache serves go unseen.
         self.uncached.set(FopenFlags::FOPEN_DIRECT_IO, offered.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP));
@@ -269,19 +271,18 @@ impl Filesystem for Inspector {
         let (inode, purpose) = (inode!(self, ino, reply), use_of(OFlag::from_bits_truncate(flags.0)));
         let access = Access::new(Op::Open, inode.path());
         let flags = self.caching(&inode, &access.path, purpose);
-        self.intercept(request, access, reply, move |_, _| {
-            inode.descriptor(purpose)?;
-            inode.opened(purpose);
-            Ok(Opened { handle: FileHandle(0), flags })
+        self.intercept(request, access, reply, move |fs, _| {
+            inode.descriptor(purpose).map(|_| Opened { handle: fs.open(&inode, purpose), flags })
         });
     }
 
     fn create(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: Mode, umask: Mode, flags: OpenFlags,
               _: bool, owner: Owner, _: &[SecurityContext<'_>], reply: ReplyCreate) {
         let (slot, flags) = (slot!(self, parent, name, reply), OFlag::from_bits_truncate(flags.0));
-        let opened = Opened { handle: FileHandle(0), flags: self.uncached };
+        let caching = self.uncached;
         self.intercept(request, Access::new(Op::Create, slot.path()), reply, move |fs, caller| {
-            Ok((creating(owner, mode_of(umask), || fs.create(caller, slot, flags, mode_of(mode)))?, opened))
+            let (file, handle) = creating(owner, mode_of(umask), || fs.create(caller, slot, flags, mode_of(mode)))?;
+            Ok((file, Opened { handle, flags: caching }))
         });
     }
 
@@ -300,7 +301,7 @@ impl Filesystem for Inspector {
         });
     }
 
-    fn write(&self, request: &Request, ino: INodeNo, _: FileHandle, offset: u64, data: &[u8],
+    fn write(&self, request: &Request, ino: INodeNo, handle: FileHandle, offset: u64, data: &[u8],
              write_flags: WriteFlags, flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite) {
         let (inode, syncs) = (inode!(self, ino, reply), Arc::clone(&self.syncs));
         let by_kernel = write_flags.contains(WriteFlags::FUSE_WRITE_CACHE);
@@ -310,25 +311,28 @@ impl Filesystem for Inspector {
         let offset = (!flags.contains(OFlag::O_APPEND)).then_some(offset);
         let unprivileged = write_flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
         self.pass(request, access, data, reply, move |disk, Passage { caller, data }, exit| {
-            let written = data.and_then(|data| disk.volume.lock().write(caller, &inode, (offset, data), unprivileged));
+            let written = data.and_then(|data| {
+                disk.volume.lock().with_room(|fs| fs.write(caller, &inode, (offset, data), unprivileged))
+            });
             if written.is_err() || !flags.contains(OFlag::O_DSYNC) {
                 return exit.send(written);
             }
             // Under direct I/O the kernel sends no fsync for O_SYNC and O_DSYNC.
             let extent = if flags.contains(OFlag::O_SYNC) { Extent::All } else { Extent::Data };
-            sync(&disk, &syncs, &inode, extent, move |synced| exit.send(synced.and(written)));
+            sync((&disk, &syncs), (&inode, handle), extent, move |synced| exit.send(synced.and(written)));
         });
     }
 
-    fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+    fn fsync(&self, request: &Request, ino: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
         let (inode, syncs) = (inode!(self, ino, reply), Arc::clone(&self.syncs));
         let extent = if data_only { Extent::Data } else { Extent::All };
         self.pass(request, Access::new(Op::Fsync, inode.path()), &[], reply, move |disk, passage, exit| {
             match passage.data {
-                Ok(_) => sync(&disk, &syncs, &inode, extent, |synced| exit.send(synced)),
+                Ok(_) => sync((&disk, &syncs), (&inode, handle), extent, |synced| exit.send(synced)),
                 Err(ABANDONED) => exit.send(Err(ABANDONED)),
                 Err(errno) => drop(thread::spawn(move || {
-                    disk.fail_sync(&inode);
+                    disk.fail_sync(&inode, errno);
+                    let _ = inode.take_error(handle);
                     exit.send(Err(errno));
                 })),
             }
@@ -344,7 +348,7 @@ impl Filesystem for Inspector {
                  mode: FallocateFlags, reply: ReplyEmpty) {
         let (inode, mode) = (inode!(self, ino, reply), fcntl::FallocateFlags::from_bits_retain(mode.bits()));
         self.intercept(request, Access::new(Op::Fallocate, inode.path()).range(offset, length), reply, move |fs, caller| {
-            fs.fallocate(caller, &inode, (offset, length), mode)
+            fs.with_room(|fs| fs.fallocate(caller, &inode, (offset, length), mode))
         });
     }
 
@@ -360,17 +364,17 @@ impl Filesystem for Inspector {
         reply.ok();
     }
 
-    fn release(&self, request: &Request, ino: INodeNo, _: FileHandle, flags: OpenFlags, _: Option<LockOwner>,
+    fn release(&self, request: &Request, ino: INodeNo, handle: FileHandle, flags: OpenFlags, _: Option<LockOwner>,
                _: bool, reply: ReplyEmpty) {
         let inode = inode!(self, ino, reply);
-        inode.closed(use_of(OFlag::from_bits_truncate(flags.0)));
+        inode.closed(handle, use_of(OFlag::from_bits_truncate(flags.0)));
         self.close(request, inode, reply);
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let inode = inode!(self, ino, reply);
         self.intercept(request, Access::new(Op::Opendir, inode.path()), reply, move |fs, _| {
-            inode.pin().map(|_| Opened { handle: fs.listings.new_handle(), flags: FopenFlags::empty() })
+            inode.pin().map(|_| Opened { handle: fs.new_handle(), flags: FopenFlags::empty() })
         });
     }
 

@@ -4,12 +4,13 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use fuser::{FileType, INodeNo};
+use fuser::{FileHandle, FileType, INodeNo};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::sys::stat::Mode;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use crate::descriptors::{self, Descriptor, Use};
 use crate::sys::{self, Stat, path_of};
@@ -77,7 +78,8 @@ struct State {
     descriptor: Option<Arc<Descriptor>>,
     /// It stands in [`descriptors`]' line.
     in_line: bool,
-    handles: u32,
+    /// Each with the error that its next sync owes it.
+    handles: FxHashMap<FileHandle, Option<Errno>>,
     writers: u32,
     /// The root's path in events.
     prefix: OsString,
@@ -148,37 +150,50 @@ impl Inode {
     }
 
     pub fn is_open(&self) -> bool {
-        self.state.lock().handles > 0
+        !self.state.lock().handles.is_empty()
     }
 
     pub fn has_writers(&self) -> bool {
         self.state.lock().writers > 0
     }
 
-    pub fn opened(&self, purpose: Use) {
+    pub fn opened(&self, handle: FileHandle, purpose: Use) {
         let mut state = self.state.lock();
-        state.handles += 1;
+        state.handles.insert(handle, None);
         state.writers += u32::from(purpose == Use::Write);
     }
 
-    pub fn closed(&self, purpose: Use) {
+    pub fn closed(&self, handle: FileHandle, purpose: Use) {
         let mut state = self.state.lock();
-        state.handles = state.handles.saturating_sub(1);
+        state.handles.remove(&handle);
         state.writers = state.writers.saturating_sub(u32::from(purpose == Use::Write));
         drop(state);
         self.rest();
     }
 
+    /// As on Linux, a failed write-back is reported once to each handle that was open at the time.
+    pub fn owe_error(&self, errno: Errno) {
+        self.state.lock().handles.values_mut().for_each(|owed| *owed = Some(errno));
+    }
+
+    pub fn take_error(&self, handle: FileHandle) -> Result<()> {
+        self.state.lock().handles.get_mut(&handle).and_then(Option::take).map_or(Ok(()), Err)
+    }
+
     /// Closes a file that nobody has open: while it is open for writing, it cannot be executed.
     pub fn rest(&self) {
         let mut state = self.state.lock();
-        if state.handles == 0 && !state.nameless {
+        if state.handles.is_empty() && !state.nameless {
             state.descriptor.take_if(|descriptor| descriptor.good_for == Use::Write);
         }
     }
 
     pub fn is_nameless(&self) -> bool {
         self.state.lock().nameless
+    }
+
+    pub fn is_gone(self: &Arc<Self>) -> bool {
+        self.is_nameless() && self.stat().is_ok_and(|stat| stat.stx_nlink == 0)
     }
 
     pub fn add_name(&self, slot: &Slot) {

@@ -20,15 +20,9 @@ type Listing = Vec<(INodeNo, FileType, OsString)>;
 #[derive(Default)]
 pub struct Listings {
     open: FxHashMap<FileHandle, Listing>,
-    last_handle: u64,
 }
 
 impl Listings {
-    pub fn new_handle(&mut self) -> FileHandle {
-        self.last_handle += 1;
-        FileHandle(self.last_handle)
-    }
-
     pub fn close(&mut self, handle: FileHandle) {
         self.open.remove(&handle);
     }

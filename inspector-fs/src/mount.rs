@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
@@ -114,6 +115,11 @@ impl Mount {
         Ok(crate::sys::cached_device(&self.mountpoint)?)
     }
 
+    /// Whether the kernel tells it of sync(2) and syncfs(2).
+    pub fn hears_sync_calls(&self) -> bool {
+        self.disk.hears_sync_calls.load(Ordering::Relaxed)
+    }
+
     /// Call it once the node's processes have been sent SIGKILL. What they had held never happens.
     pub fn abandon_holds(&self) {
         self.gate.clear();
@@ -150,7 +156,7 @@ fn volume(config: &Config, backing: &Path) -> Result<Volume> {
     })?;
     let unsynced = Unsynced::new(config.model, spill, Spill::share_of(backing)?);
     let ttl = if config.ownership == Ownership::Shared { SHARED_TTL } else { SCRATCH_TTL };
-    Ok(Volume { tree, unsynced, listings: Listings::default(), ttl })
+    Ok(Volume { tree, unsynced, listings: Listings::default(), ttl, last_handle: 0 })
 }
 
 fn folder(path: &Path) -> Result<PathBuf> {

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use fuser::{INodeNo, SetAttr, TimeOrNow};
+use fuser::{FileHandle, INodeNo, SetAttr, TimeOrNow};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{self, FallocateFlags, OFlag, RenameFlags};
@@ -29,6 +29,7 @@ pub struct Volume {
     pub listings: Listings,
     /// How long the kernel may trust a name or an attribute.
     pub ttl: Duration,
+    pub last_handle: u64,
 }
 
 impl Volume {
@@ -39,6 +40,28 @@ impl Volume {
     fn lend(&mut self, (inode, stat): &Found) -> Attributes {
         self.tree.lend(inode);
         self.attributes(inode, stat)
+    }
+
+    pub fn new_handle(&mut self) -> FileHandle {
+        self.last_handle += 1;
+        FileHandle(self.last_handle)
+    }
+
+    pub fn open(&mut self, inode: &Inode, purpose: Use) -> FileHandle {
+        let handle = self.new_handle();
+        inode.opened(handle, purpose);
+        handle
+    }
+
+    /// The space that tracking takes must never be what a program lacks.
+    pub fn with_room<T>(&mut self, work: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
+        match work(self) {
+            Err(Errno::ENOSPC | Errno::EDQUOT) if self.unsynced.takes_room() => {
+                self.unsynced.overflow();
+                work(self)
+            }
+            result => result,
+        }
     }
 
     pub fn lookup(&mut self, slot: &Slot) -> Result<Attributes> {
@@ -87,10 +110,10 @@ impl Volume {
         flags: i32,
     ) -> Result<()> {
         let pin = inode.pin()?;
-        let before = sys::get_xattr(&pin, Some(name)).ok();
+        let (before, permissions) = (sys::get_xattr(&pin, Some(name)).ok(), Permissions::of(&inode.stat()?));
         sys::set_xattr(&pin, name, value, flags)?;
         let op = if value.is_some() { Op::Setxattr } else { Op::Removexattr };
-        self.unsynced.note(caller, op, inode, Edit::Xattr(name.to_owned(), before));
+        self.unsynced.note(caller, op, inode, Edit::Xattr { name: name.to_owned(), before, permissions });
         Ok(())
     }
 
@@ -109,7 +132,13 @@ impl Volume {
     }
 
     /// With `O_TMPFILE`, the slot's name only describes the file.
-    pub fn create(&mut self, caller: Caller, slot: Slot, flags: OFlag, mode: Mode) -> Result<Attributes> {
+    pub fn create(
+        &mut self,
+        caller: Caller,
+        slot: Slot,
+        flags: OFlag,
+        mode: Mode,
+    ) -> Result<(Attributes, FileHandle)> {
         let unnamed = flags.contains(OFlag::O_TMPFILE);
         let (name, how) = match unnamed {
             true => (OsStr::new("."), OFlag::O_TMPFILE | (flags & OFlag::O_EXCL)),
@@ -122,7 +151,7 @@ impl Volume {
         }?;
         let stat = sys::stat(&file, OsStr::new(""))?;
         let inode = self.tree.inode_of(&stat);
-        inode.opened(use_of(flags));
+        let handle = self.open(&inode, use_of(flags));
         if unnamed {
             inode.remove_name(&slot, file, true);
         } else {
@@ -130,7 +159,7 @@ impl Volume {
             inode.keep(file);
             self.unsynced.note(caller, Op::Create, &inode, Edit::Add { slot, first: true });
         }
-        Ok(self.lend(&(inode, stat)))
+        Ok((self.lend(&(inode, stat)), handle))
     }
 
     pub fn link(&mut self, caller: Caller, inode: &Arc<Inode>, slot: Slot) -> Result<Attributes> {
@@ -142,7 +171,6 @@ impl Volume {
     pub fn remove(&mut self, caller: Caller, op: Op, slot: Slot) -> Result<()> {
         let found = self.tree.find(&slot)?;
         tree::remove(&slot, &found)?;
-        self.unsynced.note_deleted(&found.1);
         self.unsynced.note(caller, op, &found.0, Edit::Remove(slot));
         Ok(())
     }
@@ -155,10 +183,7 @@ impl Volume {
             Some((other, _)) if flags.contains(RenameFlags::RENAME_EXCHANGE) => {
                 Edit::Exchange { from, to, other }
             }
-            other => {
-                other.iter().for_each(|(_, stat)| self.unsynced.note_deleted(stat));
-                Edit::Rename { from, to, replaced: other.map(|(inode, _)| inode) }
-            }
+            other => Edit::Rename { from, to, replaced: other.map(|(inode, _)| inode) },
         };
         self.unsynced.note(caller, Op::Rename, &moved, edit);
         Ok(())

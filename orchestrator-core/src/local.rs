@@ -30,7 +30,7 @@ struct State {
 }
 
 impl Local {
-    /// Events wait while `give_order` runs, so it must only hand the order on.
+    /// Events wait while `give_order` runs, so it must be quick and must not submit one.
     pub fn start(scheduler: Scheduler, give_order: impl Fn(Order) + Send + Sync + 'static) -> Self {
         let state = Mutex::new(State { scheduler, waiting: Waiting::default(), dropped: false });
         let shared = Arc::new(Shared { state, changed: Condvar::new(), started: Instant::now() });

@@ -20,8 +20,8 @@ const HEAD_START: Duration = Duration::from_millis(1);
 /// Past this many classes, new targets of a node and operation share one class.
 const MOST_CLASSES: usize = 100_000;
 const OTHER_TARGETS: &str = "(other)";
-/// An event waits at most this long for an [`Order`] to be carried out.
-const ORDER_PATIENCE: Duration = Duration::from_secs(5);
+/// An event waits at most this long for its node to be crashed.
+const CRASH_PATIENCE: Duration = Duration::from_secs(5);
 /// A survey takes every crash point up to this occurrence, and later ones at powers of two.
 const SURVEYED_OCCURRENCES: u64 = 64;
 const MOST_SURVEYS: usize = 2000;
@@ -45,11 +45,10 @@ pub enum Order {
         crash: Crash,
         ticket: Ticket,
     },
-    /// Note what a crash at this event could leave.
+    /// Note what a crash at this event could leave. The event is not held, so do it at once.
     Survey {
         class: Class,
         nth: u64,
-        ticket: Ticket,
     },
     /// A file operation of this node is being failed, so the node may give up.
     Excuse {
@@ -203,9 +202,10 @@ impl Scheduler {
             self.last_ticket += 1;
             self.deferred.insert(self.last_ticket, index);
             Decision::Now(Outcome::ReportDone(self.last_ticket))
-        } else if action == Action::Accept && self.takes_survey(event.op, key.nth) {
-            self.order(|ticket| Order::Survey { class: named.class(boot), nth: key.nth, ticket })
         } else {
+            if self.takes_survey(event.op, key.nth) {
+                self.orders.push_back(Order::Survey { class: named.class(boot), nth: key.nth });
+            }
             self.act(event, action, ruling, key)
         }
     }
@@ -213,7 +213,9 @@ impl Scheduler {
     fn act(&mut self, event: &Event<'_>, action: Action, ruling: Option<usize>, key: Key) -> Decision {
         if let Some(crash) = ruling.and_then(|index| self.rulebook.rule(index).as_crash()) {
             self.tally.crashes += 1;
-            return self.order(|ticket| Order::Crash { node: event.node.to_owned(), crash, ticket });
+            let ticket = self.enqueue(self.now + CRASH_PATIENCE);
+            self.orders.push_back(Order::Crash { node: event.node.to_owned(), crash, ticket });
+            return Decision::Held(ticket);
         }
         if event.op.layer() == Layer::Fs && action.fault().is_some() {
             self.orders.push_back(Order::Excuse { node: event.node.to_owned() });
@@ -276,21 +278,12 @@ impl Scheduler {
         self.last_ticket
     }
 
-    fn order(&mut self, order: impl FnOnce(Ticket) -> Order) -> Decision {
-        let ticket = self.enqueue(self.now + ORDER_PATIENCE);
-        self.orders.push_back(order(ticket));
-        Decision::Held(ticket)
-    }
-
     fn takes_survey(&mut self, op: Op, nth: u64) -> bool {
-        let Some(left) = self.surveys_left.as_mut().filter(|left| **left > 0 && op.is_crash_point()) else {
-            return false;
-        };
-        let sampled = nth <= SURVEYED_OCCURRENCES || nth.is_power_of_two();
-        // The last survey is kept for the end.
-        let taken = op == Op::End || (sampled && *left > 1);
-        *left -= usize::from(taken && op != Op::End);
-        taken
+        let Some(left) = &mut self.surveys_left else { return false };
+        let sampled =
+            *left > 0 && op.is_crash_point() && (nth <= SURVEYED_OCCURRENCES || nth.is_power_of_two());
+        *left -= usize::from(sampled);
+        sampled || op == Op::End
     }
 
     fn release_waiters(&mut self, index: usize, at: Duration) {

@@ -19,26 +19,29 @@ pub struct Dying(BTreeSet<i32>);
 /// the child never did.
 pub fn halt(is_target: impl Fn(i32) -> bool) -> Dying {
     assert_eq!(Pid::this().as_raw(), 1, "only the first process of a pid namespace may do this");
-    let mut stopped = BTreeSet::new();
-    loop {
-        let known = stopped.len();
-        let others = all_processes().into_iter().flatten().flatten().filter(|process| process.pid != 1);
-        for thread in others.flat_map(|process| process.tasks().into_iter().flatten().flatten()) {
-            // Each by itself: a thread that waits for a held operation would not pass the stop on.
-            if is_target(thread.tid) && stopped.insert((thread.pid, thread.tid)) {
-                // SAFETY: plain values only.
-                unsafe { libc::syscall(libc::SYS_tgkill, thread.pid, thread.tid, libc::SIGSTOP) };
-            }
-        }
-        if stopped.len() == known {
-            break;
+    let (mut stopped, mut killed) = (BTreeSet::new(), BTreeSet::new());
+    // A fork that is under way ends only with the kill, so the last look comes after that.
+    while stop_more(&mut stopped, &is_target) {
+        while stop_more(&mut stopped, &is_target) {}
+        for (process, _) in stopped.iter().filter(|(process, _)| killed.insert(*process)) {
+            let _ = kill(Pid::from_raw(*process), Signal::SIGKILL);
         }
     }
-    let processes: BTreeSet<i32> = stopped.into_iter().map(|(process, _)| process).collect();
-    for process in &processes {
-        let _ = kill(Pid::from_raw(*process), Signal::SIGKILL);
+    Dying(killed)
+}
+
+/// `stopped` holds pairs of a process and a thread. Returns whether any was added.
+fn stop_more(stopped: &mut BTreeSet<(i32, i32)>, is_target: impl Fn(i32) -> bool) -> bool {
+    let known = stopped.len();
+    let others = all_processes().into_iter().flatten().flatten().filter(|process| process.pid != 1);
+    for thread in others.flat_map(|process| process.tasks().into_iter().flatten().flatten()) {
+        // Each by itself: a thread that waits for a held operation would not pass the stop on.
+        if is_target(thread.tid) && stopped.insert((thread.pid, thread.tid)) {
+            // SAFETY: plain values only.
+            unsafe { libc::syscall(libc::SYS_tgkill, thread.pid, thread.tid, libc::SIGSTOP) };
+        }
     }
-    Dying(processes)
+    stopped.len() > known
 }
 
 impl Dying {

@@ -8,8 +8,8 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter
 use nix::errno::Errno;
 
 /// Covers every process that the calling thread starts from now on, and their descendants. Each call
-/// waits until `on_sync`, which is given the caller's thread id, has returned.
-pub fn watch_sync_calls(on_sync: impl Fn(i32) + Send + 'static) -> Result<()> {
+/// waits until `on_sync`, which is given the caller's thread id if it is known, has returned.
+pub fn watch_sync_calls(on_sync: impl Fn(Option<i32>) + Send + 'static) -> Result<()> {
     let listener = install_filter().context("cannot watch for calls of sync(2), since seccomp refused")?;
     thread::spawn(move || {
         loop {
@@ -19,9 +19,10 @@ pub fn watch_sync_calls(on_sync: impl Fn(i32) + Send + 'static) -> Result<()> {
             match Errno::result(unsafe {
                 libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call)
             }) {
-                Ok(_) => on_sync(call.pid as i32),
-                // The caller was killed meanwhile.
-                Err(Errno::ENOENT | Errno::EINTR) => continue,
+                Ok(_) => on_sync(Some(call.pid as i32)),
+                // A signal ended the call meanwhile. sync(2) has no way to tell its caller so.
+                Err(Errno::ENOENT) => on_sync(None),
+                Err(Errno::EINTR) => continue,
                 Err(errno) => panic!("cannot receive calls of sync(2): {errno}"),
             }
             let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
@@ -45,10 +46,13 @@ fn install_filter() -> nix::Result<OwnedFd> {
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     // Without SPEC_ALLOW, some kernels slow a filtered process down with mitigations.
     let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    // SAFETY: `program` describes `filter`, and the result is a new descriptor.
-    unsafe {
-        let listener =
-            Errno::result(libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program))?;
-        Ok(OwnedFd::from_raw_fd(listener as RawFd))
-    }
+    let install = |flags: libc::c_ulong| {
+        // SAFETY: `program` describes `filter`, and the result is a new descriptor.
+        unsafe {
+            let listener = libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program);
+            Errno::result(listener).map(|listener| OwnedFd::from_raw_fd(listener as RawFd))
+        }
+    };
+    // Since Linux 5.19, harmless signals can be kept from ending a call that has been received.
+    install(flags | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| install(flags))
 }

@@ -52,10 +52,8 @@ pub fn execute(Ctl { action, json }: Ctl) -> Result<u8> {
         Action::Sync { targets } => (Verb::Sync, targets),
         Action::Status { targets } => (Verb::Status, targets),
     };
-    let mut accounts = Vec::new();
-    for (stream, nodes) in connections(targets)? {
-        accounts.extend(control::ask(&stream, &Request { verb, nodes })?);
-    }
+    let requests = connections(targets)?.into_iter().map(|(stream, nodes)| (stream, Request { verb, nodes }));
+    let accounts = control::ask(&requests.collect::<Vec<_>>())?;
     print(&accounts, json)?;
     Ok(if accounts.iter().all(|account| account.losses.failures.is_empty()) { 0 } else { ERROR })
 }

@@ -91,18 +91,27 @@ struct Switch {
     disk: Arc<Disk>,
     /// Why a cut must be refused, if it must.
     hindrance: Option<String>,
+    /// Calls of sync(2) go unnoticed, and cuts are made all the same.
+    is_deaf: bool,
 }
 
 impl Switch {
     fn new(session: &Session, mount: &Mount) -> Self {
-        Self { node: session.node.clone(), disk: Arc::clone(mount.disk()), hindrance: None }
+        Self { node: session.node.clone(), disk: Arc::clone(mount.disk()), hindrance: None, is_deaf: false }
     }
 
     fn throw(&self, verb: Verb, timing: Timing) -> Result<Account> {
         if let (Verb::PowerLoss(_), Some(cause)) = (verb, &self.hindrance) {
             bail!("a power cut could lose synced data: {cause}");
         }
-        Ok(Account { node: self.node.clone(), verb, losses: verb.apply(&self.disk, timing)? })
+        let losses = verb.apply(&self.disk, timing)?;
+        if self.is_deaf && !losses.listed.is_empty() {
+            log::warn!(
+                "this kernel does not tell a mount of sync(2) or syncfs(2), so they made nothing durable; \
+                 use `nmz ctl sync`, or `nmz-fs run`, which sees them"
+            );
+        }
+        Ok(Account { node: self.node.clone(), verb, losses })
     }
 
     fn throw_and_tell(&self, verb: Verb, timing: Timing) {
@@ -179,7 +188,7 @@ fn serve(
     fifo: Option<&Fifo>,
 ) -> Result<u8> {
     let (mount, ended) = mount(session, folders, options)?;
-    let switch = Switch::new(session, &mount);
+    let switch = Switch { is_deaf: !mount.hears_sync_calls(), ..Switch::new(session, &mount) };
     let listening = switch.clone().offer_to_ctl(session, &mount).and_then(|()| match fifo {
         Some(fifo) => fifo.serve(move |verb| switch.throw_and_tell(verb, Timing::Later)),
         None => Ok(()),

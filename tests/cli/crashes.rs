@@ -166,6 +166,28 @@ fn a_node_that_a_torn_first_write_keeps_from_starting_fails_only_with_boot_fault
 }
 
 #[test]
+fn a_node_that_is_slow_to_give_up_on_an_io_error_is_checked_once_it_is_back() {
+    let lab = Lab::new();
+    let text = r#"
+        faults = ["io-error"]
+        setup = "mkfifo $NMZ_WORKING_DIR/request $NMZ_WORKING_DIR/answer; touch $NMZ_WORKING_DIR/set-up"
+        workload = "cd $NMZ_WORKING_DIR; echo >request; cat answer"
+        check = "cd $NMZ_WORKING_DIR; [ ! -e closing ] || { touch checked; false; }"
+        [[node]]
+        name = "db"
+        command = """cd $NMZ_WORKING_DIR; rm -f closing; echo up; until [ -e set-up ]; do sleep 0.01; done
+            cat request; echo x >$NMZ_DATA/f || touch closing; echo >answer
+            until [ -e checked ]; do sleep 0.01; done; exit 1"""
+        ready = { log = "up" }
+        [[rule]]
+        when = { op = "write" }
+        do = "io-error""#;
+    lab.write("nmz.toml", text);
+    lab.sh("nmz replay nmz.toml --runs 1").succeeds();
+    assert!(lab.read(".nmz/runs/1/db.log").contains("restarted after it gave up on an I/O error"));
+}
+
+#[test]
 fn crashes_that_could_not_be_judged_are_refused() {
     let lab = Lab::new();
     lab.sh("nmz run --faults power-loss -- true").exits(2).says("add --check");

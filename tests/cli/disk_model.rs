@@ -284,6 +284,16 @@ impl Model {
             }
     }
 
+    fn holds_only_synced_data(&self, root: &Path) -> bool {
+        let files = PATHS.iter().filter_map(|path| {
+            Some((find(&self.states[self.committed], path)?, fs::read(root.join(path)).ok()?))
+        });
+        files.into_iter().all(|(file, seen)| {
+            let synced = data(self.since_sync(file).next().unwrap(), file);
+            seen.iter().enumerate().all(|(at, byte)| *byte == 0 || synced.get(at) == Some(byte))
+        })
+    }
+
     /// Where only contents were lost, each byte that changed must be in the account.
     fn explains(&self, root: &Path, lost: &[Value]) -> bool {
         let state = &self.states[self.now()];
@@ -345,6 +355,9 @@ fn cut_again_and_again(model_name: &str, seeds: std::ops::Range<u64>) -> usize {
             if model.synced.is_empty() && ["none", "prefix"].contains(&shape) {
                 let back = if shape == "none" { 0 } else { now.saturating_sub(variant) };
                 assert!(seen == as_seen(&model.states[back], 0), "not the state {back}: {context}");
+            }
+            if (model_name, shape) == ("linux", "none") {
+                assert!(model.holds_only_synced_data(&root), "unsynced data survived: {context}");
             }
             assert!(!lost.is_empty() || seen == as_seen(&model.states[now], 0), "a silent loss: {context}");
             assert!(model.explains(&root, &lost), "a byte is missing from the account: {context}");

@@ -8,6 +8,7 @@ use std::thread;
 
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::sys::signal::Signal;
+use orchestrator_core::Dice;
 
 use crate::files::mount;
 use crate::support::{Lab, NOBODY, children};
@@ -48,7 +49,7 @@ fn deleted_things_come_back_as_they_were() {
         lab.sh("cd mount; stat -c '%N %A %u %h' d d/*; stat -c '%s %b %Y' d/f d/link; getfattr -d d/f; head -c2 d/g").succeeds().out
     };
     let before = describe();
-    lab.sh("cd mount; setfattr -n user.a -v 2 d/f; setfattr -n user.b d/f; chown 0 d; rm -r d; nmz ctl power-loss .").succeeds();
+    lab.sh("cd mount; setfattr -n user.a -v 2 d/f; setfattr -n user.b d/f; chown 0 d; setfacl -m u:7:rw d/pipe; rm -r d; nmz ctl power-loss .").succeeds();
     assert_eq!(describe(), before);
 }
 
@@ -202,16 +203,20 @@ fn operations_fail_with_the_error_asked_for_or_are_cut_short() {
 }
 
 #[test]
-fn a_failed_fsync_loses_the_dirty_data_and_the_next_succeeds() {
+fn a_failed_fsync_loses_the_dirty_data_and_tells_each_descriptor_once() {
     let lab = Lab::new();
     lab.rules(&["when = { op = 'fsync', nth = 1 }; do = 'io-error'"]);
     let _mount = mount(&lab, "--policy dumb --rules rules.toml");
     lab.write("backing/f", "old");
     let mut reader = File::open(lab.path("mount/f")).unwrap();
     let file = File::options().write(true).open(lab.path("mount/f")).unwrap();
-    file.write_all_at(b"newer", 0).unwrap();
+    let other = File::options().write(true).open(lab.path("mount/f")).unwrap();
+    other.write_all_at(b"newer", 0).unwrap();
     assert_eq!(std::io::read_to_string(&mut reader).unwrap(), "newer");
-    assert_eq!([file.sync_all().is_ok(), file.sync_all().is_ok()], [false, true]);
+    assert_eq!(
+        [&file, &file, &other, &other].map(|handle| handle.sync_all().is_ok()),
+        [false, true, false, true]
+    );
     let mut seen = [1; 5];
     reader.read_exact_at(&mut seen, 0).unwrap();
     assert_eq!(&seen, b"old\0\0");
@@ -264,4 +269,32 @@ fn a_folder_on_overlayfs_can_be_changed_and_cut() {
     let script = "cd mount/d; cat f; echo new >>f; mv g h; cat f; nmz ctl power-loss . >/dev/null; ls; cat f";
     assert_eq!(lab.sh(script).succeeds().out, "old\nold\nnew\nf\ng\nold\n");
     lab.sh("umount -l backing").succeeds();
+}
+
+#[test]
+fn deleted_files_that_a_cut_could_bring_back_never_fill_the_disk() {
+    let lab = Lab::new();
+    lab.sh("mkdir backing; mount -t tmpfs -o size=8M none backing").succeeds();
+    let _mount = mount(&lab, "--policy dumb");
+    let scratch_files = "for size in 1 1 1 1 1 1 1 1 1 1 1 7; do exec 3>f; rm f; head -c ${size}M /dev/zero >&3; exec 3>&-; done";
+    lab.sh(&format!("set -e; cd mount; {scratch_files}; nmz ctl status .")).succeeds().says("written back");
+    lab.sh("umount -l backing").succeeds();
+}
+
+#[test]
+fn a_file_that_is_overwritten_again_and_again_still_goes_back_to_its_synced_state() {
+    let lab = Lab::new();
+    let _mount = mount(&lab, "--policy dumb");
+    let original: Vec<u8> = (0..300_000u32).map(|index| (index % 251) as u8).collect();
+    fs::write(lab.path("backing/f"), &original).unwrap();
+    let (file, mut dice) = (File::options().write(true).open(lab.path("mount/f")).unwrap(), Dice::new(1));
+    for step in 0..3000 {
+        file.write_all_at(&vec![step as u8; dice.below(20_000) as usize], dice.below(300_000)).unwrap();
+        if step % 1000 == 700 {
+            file.set_len(dice.below(300_000)).unwrap();
+        }
+    }
+    let lost = lab.sh("nmz ctl power-loss --json mount").succeeds().json();
+    assert!(lost.as_array().unwrap().len() < 1000);
+    assert!(fs::read(lab.path("mount/f")).unwrap() == original);
 }

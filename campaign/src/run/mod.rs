@@ -8,6 +8,7 @@
 mod output;
 mod stage;
 mod supervisor;
+mod survey;
 
 use std::io;
 use std::os::fd::AsFd;

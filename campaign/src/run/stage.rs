@@ -13,7 +13,7 @@ use inspector_fs::{Disk, Losses, Mount, Ownership, Timing};
 use inspector_net::Traffic;
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{Pid, gethostname};
-use orchestrator_core::{Keep, Layer, Orchestrator};
+use orchestrator_core::{Layer, Orchestrator};
 use sandbox::{Host, Launcher, Router, mounts};
 
 use super::Job;
@@ -167,7 +167,9 @@ impl<'a> Stage<'a> {
         let disks: Vec<_> =
             self.mounts.iter().map(|(place, mount)| (host_of(*place), Arc::clone(mount.disk()))).collect();
         sandbox::watch_sync_calls(move |caller| {
-            let runs_caller = |host: &Option<Host>| host.as_ref().is_none_or(|host| host.runs(caller));
+            let runs_caller = |host: &Option<Host>| {
+                host.as_ref().zip(caller).is_none_or(|(host, caller)| host.runs(caller))
+            };
             disks
                 .iter()
                 .filter(|(host, _)| runs_caller(host) || runs_caller(&client))
@@ -190,8 +192,8 @@ impl<'a> Stage<'a> {
         self.mounts.iter().filter(move |(owner, _)| *owner == place).map(|(_, mount)| mount)
     }
 
-    pub fn disks_of(&self, place: usize) -> impl Iterator<Item = &Disk> {
-        self.mounts_of(place).map(|mount| &**mount.disk())
+    pub fn disks_of(&self, place: usize) -> impl Iterator<Item = &Arc<Disk>> {
+        self.mounts_of(place).map(Mount::disk)
     }
 
     pub fn sync_all(&self) {
@@ -211,14 +213,10 @@ impl<'a> Stage<'a> {
         if let (Verb::PowerLoss(_), Some(cause)) = (verb, &self.blind_to_syncs) {
             bail!("a power cut could lose synced data: {cause}");
         }
-        self.disks_of(place)
-            .try_fold(Losses::default(), |losses, disk| Ok(losses.and(verb.apply(disk, timing)?)))
-    }
-
-    /// The fingerprint that [`Self::apply`] would give for a cut.
-    pub fn foresee(&self, place: usize, keep: Keep, timing: Timing) -> Option<u64> {
-        self.disks_of(place)
-            .try_fold(0, |so_far, disk| Some(Losses::joint_fingerprint(so_far, disk.foresee(keep, timing)?)))
+        let add = |losses: Losses, disk: &Arc<Disk>| verb.apply(disk, timing).map(|more| losses.and(more));
+        let losses = self.disks_of(place).try_fold(Losses::default(), add)?;
+        ensure!(losses.failures.is_empty(), "the power cut could not undo {}", losses.failures.join("; "));
+        Ok(losses)
     }
 
     pub fn spawn(&self, place: usize, mut command: Command, output: &Output) -> Result<Pid> {

@@ -125,10 +125,9 @@ impl Unsynced {
             let inode = &history.inode;
             let name = xxh3_64_with_seed(stable_path(&inode.path()).as_bytes(), cut.keep.seed);
             let rank = *namesakes.entry(name).and_modify(|rank| *rank += 1).or_default();
-            let is_gone = inode.is_nameless() && inode.stat().is_ok_and(|stat| stat.stx_nlink == 0);
             if unborn.contains(&inode.id) {
                 self.walk_file(history, Wish::at(0, 0), 0, &mut visit)?;
-            } else if !is_gone || revived.contains(&inode.id) {
+            } else if !inode.is_gone() || revived.contains(&inode.id) {
                 let wish = self.wish(history, cut, &mut Dice::new(name).fork(rank))?;
                 self.walk_file(history, wish, journal, &mut visit)?;
             }

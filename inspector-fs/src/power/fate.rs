@@ -3,6 +3,7 @@
 //! The kernel writes pages back whenever it likes. So each sector on the disk holds what it held in
 //! memory at some time since the last sync, and the size is that of some time too. A fate is these times.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 
@@ -85,8 +86,9 @@ pub struct Fate {
     reshaped_at: Tick,
     /// All from this time on is lost, since it builds on something that the journal lost.
     ceiling: Tick,
-    /// In the walk back: from here on, a kept truncate or hole has removed what earlier changes did.
-    cleared_from: u64,
+    /// In the walk back: where kept truncates and holes have removed what earlier changes did, as
+    /// starts and ends that do not overlap.
+    cleared: BTreeMap<u64, u64>,
 }
 
 impl Wish {
@@ -104,7 +106,7 @@ impl Wish {
         let (reshaped_at, unit) =
             if model == Model::Linux { (journal, PAGE) } else { (self.size_at, SECTOR) };
         let (size, sectors) = (history.synced_size, self.sectors);
-        let mut fate = Fate { size, sectors, reshaped_at, ceiling: NOW, cleared_from: u64::MAX };
+        let mut fate = Fate { size, sectors, reshaped_at, ceiling: NOW, cleared: BTreeMap::new() };
         history.oldest_first(spill, |change| {
             if model == Model::Linux && change.tick > journal && change.needs_journal() {
                 fate.ceiling = fate.ceiling.min(change.tick);
@@ -144,19 +146,36 @@ impl Fate {
         if change.reshapes() {
             let kept = change.tick <= self.reshaped_at && change.tick < self.ceiling;
             if kept {
-                self.cleared_from = self.cleared_from.min(change.start);
+                self.clear(change.start..if change.kind() == Kind::Truncate { u64::MAX } else { change.end });
             }
             return !kept;
         }
-        let end = change.end.min(self.cleared_from);
-        let inside = change.start..end.min(self.size).max(change.start);
-        let cut_off = Some(inside.end..end).filter(|range| !range.is_empty() && change.kind() == Kind::Write);
-        for range in self.missed(change, inside).chain(cut_off) {
-            match lost.last_mut() {
-                Some(last) if last.end == range.start => last.end = range.end,
-                _ => lost.push(range),
+        for Range { start, end } in self.uncleared(change.start..change.end) {
+            let inside = start..end.min(self.size).max(start);
+            let cut_off =
+                Some(inside.end..end).filter(|range| !range.is_empty() && change.kind() == Kind::Write);
+            for range in self.missed(change, inside).chain(cut_off) {
+                match lost.last_mut() {
+                    Some(last) if last.end == range.start => last.end = range.end,
+                    _ => lost.push(range),
+                }
             }
         }
         !lost.is_empty()
+    }
+
+    fn clear(&mut self, range: Range<u64>) {
+        let new: Vec<_> = self.uncleared(range).map(|part| (part.start, part.end)).collect();
+        self.cleared.extend(new);
+    }
+
+    fn uncleared(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let before = self.cleared.range(..range.start).next_back();
+        let mut start = before.map_or(range.start, |(_, end)| range.start.max(*end));
+        let within = self.cleared.range(range.clone()).map(|(start, end)| (*start, *end));
+        let gaps = within
+            .chain([(range.end, range.end)])
+            .map(move |(from, to)| std::mem::replace(&mut start, to)..from);
+        gaps.filter(|gap| !gap.is_empty())
     }
 }

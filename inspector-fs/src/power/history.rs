@@ -106,7 +106,16 @@ pub struct History {
 impl History {
     pub fn new(inode: &Arc<Inode>, first_tick: Tick, synced_size: u64) -> Self {
         let (inode, (recent, filled)) = (Arc::clone(inode), Default::default());
-        Self { inode, first_tick, synced_size, last_tick: 0, spilled: Vec::new(), recent, replaced: 0, filled }
+        Self {
+            inode,
+            first_tick,
+            synced_size,
+            last_tick: 0,
+            spilled: Vec::new(),
+            recent,
+            replaced: 0,
+            filled,
+        }
     }
 
     /// Whether a write can count as part of the earlier ones that filled its pages, and be lost or kept

@@ -41,7 +41,12 @@ pub enum Edit {
         other: Arc<Inode>,
     },
     Permissions(Permissions),
-    Xattr(OsString, Option<Vec<u8>>),
+    /// An access list changes the mode too.
+    Xattr {
+        name: OsString,
+        before: Option<Vec<u8>>,
+        permissions: Permissions,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -62,7 +67,7 @@ impl Entry {
         let slots = match &self.edit {
             Edit::Add { slot, .. } | Edit::Remove(slot) => [Some(slot), None],
             Edit::Rename { from, to, .. } | Edit::Exchange { from, to, .. } => [Some(from), Some(to)],
-            Edit::Permissions(_) | Edit::Xattr(..) => [None, None],
+            Edit::Permissions(_) | Edit::Xattr { .. } => [None, None],
         };
         slots.into_iter().flatten()
     }
@@ -94,10 +99,6 @@ impl Entry {
             Edit::Rename { replaced, .. } => replaced.as_ref(),
             _ => None,
         }
-    }
-
-    pub fn into_deleted(self) -> Option<Arc<Inode>> {
-        self.deleted().cloned()
     }
 
     /// The same for this entry in every run of a program that does the same.

@@ -31,7 +31,7 @@ use self::journal::{Entry, Journal};
 use crate::caller::Caller;
 use crate::descriptors::{self, Descriptor};
 use crate::inode::{Id, Inode};
-use crate::sys::{self, Stat};
+use crate::sys;
 
 /// What a disk writes at once.
 pub const SECTOR: u64 = 512;
@@ -67,8 +67,8 @@ pub struct Unsynced {
     /// The changes in all histories, and the memory that they take.
     changes: u64,
     buffered: usize,
-    /// Deleted files stay open, and on the disk, until their deletion is durable.
-    deleted_files: usize,
+    /// Deleted files stay open, and on the disk, until their deletion is durable. Each has its size.
+    deleted: FxHashMap<Id, u64>,
     deleted_bytes: u64,
     most_deleted_bytes: u64,
     /// A limit was reached, so older changes can no longer be lost.
@@ -87,7 +87,7 @@ impl Unsynced {
             spill,
             changes: 0,
             buffered: 0,
-            deleted_files: 0,
+            deleted: FxHashMap::default(),
             deleted_bytes: 0,
             most_deleted_bytes,
             overflowed: false,
@@ -102,12 +102,6 @@ impl Unsynced {
         self.fingerprint = self.fingerprint.wrapping_add(entry.mark());
         self.journal.push(entry);
         self.keep_within_limits();
-    }
-
-    /// Goes before the note of a change that took a name from a file.
-    pub fn note_deleted(&mut self, stat: &Stat) {
-        self.deleted_files += 1;
-        self.deleted_bytes += if stat.has_one_link() { stat.stx_blocks * 512 } else { 0 };
     }
 
     /// Calls `write`, which writes at most `range` of a file that is `size` bytes long.
@@ -188,11 +182,19 @@ impl Unsynced {
         if self.journal.len() + self.histories.len() > MOST_TRACKED
             || self.spill.is_full()
             || self.deleted_bytes > self.most_deleted_bytes
-            || (self.deleted_files > 0 && !descriptors::suffice_for(self.deleted_files))
+            || (!self.deleted.is_empty() && !descriptors::suffice_for(self.deleted.len()))
         {
-            self.sync_all();
-            self.overflowed = true;
+            self.overflow();
         }
+    }
+
+    pub fn overflow(&mut self) {
+        self.sync_all();
+        self.overflowed = true;
+    }
+
+    pub fn takes_room(&self) -> bool {
+        self.deleted_bytes > 0 || !self.spill.is_empty()
     }
 
     pub fn count(&self) -> u64 {
@@ -213,29 +215,39 @@ impl Unsynced {
         self.journal = Journal::default();
         self.histories = FxHashMap::default();
         self.spill.clear();
-        self.changes = 0;
-        (self.buffered, self.deleted_files, self.deleted_bytes, self.overflowed) = (0, 0, 0, false);
+        self.deleted.clear();
+        (self.changes, self.buffered, self.deleted_bytes, self.overflowed) = (0, 0, 0, false);
     }
 
     fn release(&mut self, durable: Vec<Entry>) {
-        for deleted in durable.into_iter().filter_map(Entry::into_deleted) {
-            self.deleted_files = self.deleted_files.saturating_sub(1);
-            self.let_go(deleted);
-        }
-        if self.deleted_files == 0 {
-            self.deleted_bytes = 0;
+        let deleted: Vec<_> = durable
+            .iter()
+            .flat_map(Entry::files)
+            .filter(|file| self.deleted.contains_key(&file.id))
+            .cloned()
+            .collect();
+        drop(durable);
+        deleted.into_iter().for_each(|file| self.drop_if_unreachable(file));
+    }
+
+    /// Is told when the kernel is done with a file.
+    pub fn let_go(&mut self, inode: Arc<Inode>) {
+        if inode.is_nameless() {
+            let stat = inode.stat().ok().filter(|stat| stat.stx_nlink == 0);
+            let bytes = stat.map_or(0, |stat| stat.stx_blocks * 512);
+            self.deleted_bytes += bytes;
+            self.deleted_bytes -= self.deleted.insert(inode.id, bytes).unwrap_or(0);
+            self.drop_if_unreachable(inode);
+            self.keep_within_limits();
         }
     }
 
-    /// Forgets a deleted file once neither the kernel nor the journal can reach it.
-    pub fn let_go(&mut self, inode: Arc<Inode>) {
-        // The other reference is the history's own.
-        if Arc::strong_count(&inode) == 2
-            && self.histories.contains_key(&inode.id)
-            && inode.is_nameless()
-            && inode.stat().is_ok_and(|stat| stat.stx_nlink == 0)
-        {
+    fn drop_if_unreachable(&mut self, inode: Arc<Inode>) {
+        // A history holds a reference too. It must stay if the file has a name that is not known here.
+        let has_history = self.histories.contains_key(&inode.id);
+        if Arc::strong_count(&inode) == 1 + usize::from(has_history) && (!has_history || inode.is_gone()) {
             self.drop_history(inode.id);
+            self.deleted_bytes -= self.deleted.remove(&inode.id).unwrap_or(0);
         }
     }
 

@@ -24,7 +24,8 @@ impl Pages {
     }
 
     pub fn cover(&self, bytes: &Range<u64>) -> bool {
-        touched_by(bytes).all(|page| self.0.get(&(page / 64)).is_some_and(|word| word >> (page % 64) & 1 == 1))
+        touched_by(bytes)
+            .all(|page| self.0.get(&(page / 64)).is_some_and(|word| word >> (page % 64) & 1 == 1))
     }
 }
 

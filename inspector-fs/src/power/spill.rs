@@ -33,6 +33,10 @@ impl Spill {
         Ok(statvfs(folder).map(|disk| disk.blocks_available() * disk.fragment_size() / 4)?)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.end == 0
+    }
+
     pub fn is_full(&self) -> bool {
         self.failed || self.in_use > self.limit
     }

@@ -128,7 +128,14 @@ impl<'a> Undo<'a> {
                 tree::rename(&new, &old, &inode, Some(&other), RenameFlags::RENAME_EXCHANGE)
             }
             Edit::Permissions(before) => set_permissions(&inode, *before),
-            Edit::Xattr(name, before) => sys::set_xattr(inode.pin()?, name, before.as_deref(), 0),
+            Edit::Xattr { name, before, permissions } => {
+                sys::set_xattr(inode.pin()?, name, before.as_deref(), 0)?;
+                if inode.stat()?.mode() == permissions.mode {
+                    Ok(())
+                } else {
+                    sys::set_mode(inode.pin()?, permissions.mode)
+                }
+            }
         }
     }
 

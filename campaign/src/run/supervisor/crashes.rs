@@ -1,8 +1,7 @@
 //! Kills and power cuts, whether a rule or `nmz ctl` asks for them.
 
 use anyhow::{Result, anyhow, ensure};
-use inspector_fs::{Disk, Timing};
-use orchestrator_core::policy::Site;
+use inspector_fs::Timing;
 use orchestrator_core::{Crash, Detail, Event, Op, Orchestrator, Order, Phase};
 use sandbox::Launcher;
 
@@ -16,16 +15,6 @@ impl Supervisor<'_> {
             Order::Shell(script) => {
                 self.spawn(self.stage.client(), "rules", Launcher::shell(script))?;
             }
-            Order::Survey { class, nth, ticket } => {
-                if let Some(place) =
-                    self.crashable(&class.node).filter(|_| self.scenario.boot_faults || !class.boot)
-                {
-                    let foresee = |keep| self.stage.foresee(place, keep, timing);
-                    let at_risk = self.stage.disks_of(place).map(Disk::at_risk).sum();
-                    self.sites.push(Site::survey(class, nth, at_risk, &self.scenario.faults, foresee));
-                }
-                self.core.release(ticket);
-            }
             Order::Crash { node, crash, ticket } => {
                 match self.crashable(&node) {
                     Some(place) if !self.cut_off => drop(self.crash(&[place], crash, timing)?),
@@ -36,7 +25,7 @@ impl Supervisor<'_> {
                 }
                 self.core.release(ticket);
             }
-            Order::Excuse { .. } => {}
+            Order::Survey { .. } | Order::Excuse { .. } => {}
         }
         Ok(())
     }
@@ -88,17 +77,15 @@ impl Supervisor<'_> {
             }
         }
         self.stage.halt(place);
+        self.excused.lock().remove(&self.stage.places[place].name);
     }
 
     fn account(&mut self, places: &[usize], verb: Verb, timing: Timing) -> Result<Vec<Account>> {
         let mut accounts = Vec::new();
         for place in places {
-            let losses = self.stage.apply(*place, verb, timing)?;
-            ensure!(
-                losses.failures.is_empty(),
-                "the power cut could not undo {}",
-                losses.failures.join("; ")
-            );
+            let losses = self.stage.apply(*place, verb, timing);
+            // Or a script that asked for this would be blamed for failing.
+            let losses = losses.inspect_err(|error| self.mishap = Some(format!("{error:#}")))?;
             accounts.push(Account { node: self.stage.places[*place].name.clone(), verb, losses });
         }
         if verb.crash().is_some() {

@@ -21,7 +21,6 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use orchestrator_core::duration::brief;
-use orchestrator_core::policy::Site;
 use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Order, Phase, Scheduler};
 use parking_lot::Mutex;
 use sandbox::{Launcher, Signals};
@@ -29,9 +28,14 @@ use sandbox::{Launcher, Signals};
 use self::nodes::{NodeState, PORT_PROBE_INTERVAL};
 use super::output::Output;
 use super::stage::Stage;
+use super::survey::Survey;
 use super::{Job, Log, Outcome};
 use crate::control::{Account, Request};
+use crate::node::CLIENT;
 use crate::{CommandLine, Scenario};
+
+/// How long a node may take to exit after an I/O error, once a check has failed.
+const GIVING_UP: Duration = Duration::from_secs(2);
 
 enum Message {
     ChildEnded,
@@ -75,7 +79,11 @@ struct Supervisor<'a> {
     /// A bare command was crashed, so how it ended says nothing.
     cut_off: bool,
     workload_ended: bool,
-    sites: Vec<Site>,
+    /// How often a node has given up on an I/O error.
+    surrenders: u64,
+    /// What nmz failed to do.
+    mishap: Option<String>,
+    survey: Arc<Mutex<Survey>>,
     crashes: Vec<Account>,
     /// The commands that are waited for, and how each ended.
     awaited: HashMap<Pid, Option<ExitStatus>>,
@@ -96,9 +104,13 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
     }
     scheduler.enter(Phase::Quiet);
     let excused = Arc::new(Mutex::new(HashSet::new()));
-    let (orders, excuses) = (post.clone(), Arc::clone(&excused));
+    let survey = Arc::new(Mutex::new(Survey { allowed: scenario.allowed(), ..Survey::default() }));
+    let (orders, excuses, surveyor) = (post.clone(), Arc::clone(&excused), Arc::clone(&survey));
+    let nodes: Vec<String> = scenario.instances().map(|instance| instance.name).collect();
     let core = Arc::new(Local::start(scheduler, move |order| match order {
-        // Not through the inbox, where the node's exit could overtake it.
+        Order::Survey { class, nth } => surveyor.lock().take(class, nth),
+        // Not through the inbox, where the node's exit could overtake it. All nodes use the client's folders.
+        Order::Excuse { node } if node == CLIENT => excuses.lock().extend(nodes.iter().cloned()),
         Order::Excuse { node } => drop(excuses.lock().insert(node)),
         order => drop(orders.send(Message::Order(order))),
     }));
@@ -110,6 +122,10 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
         drop(requests.send(Message::Control(request, answer)));
         answered.recv().context("the run is over")?
     })?;
+    for (index, place) in stage.places.iter().enumerate().filter(|(_, place)| scenario.can_crash(&place.name))
+    {
+        survey.lock().disks.insert(place.name.clone(), stage.disks_of(index).cloned().collect());
+    }
     let mut supervisor = Supervisor {
         scenario,
         stage,
@@ -121,7 +137,9 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
         excused,
         cut_off: false,
         workload_ended: false,
-        sites: Vec::new(),
+        surrenders: 0,
+        mishap: None,
+        survey,
         crashes: Vec::new(),
         awaited: HashMap::new(),
         started: Instant::now(),
@@ -173,9 +191,30 @@ impl Supervisor<'_> {
         self.calm();
 
         if let Some(check) = &scenario.check {
-            self.run_step("check", Launcher::shell(check))?;
+            self.check(check)?;
         }
         self.reap()
+    }
+
+    /// A node may still be giving up on an I/O error. The check is repeated once it is back.
+    fn check(&mut self, script: &str) -> Result<(), Stop> {
+        loop {
+            let surrenders = self.surrenders;
+            let result = self.run_step("check", Launcher::shell(script));
+            let check_failed =
+                matches!(&result, Err(Stop::Failed { witness, timed_out: false, .. }) if witness == "check");
+            if self.scenario.is_bare() || !check_failed {
+                return result;
+            }
+            let limit = Instant::now() + GIVING_UP;
+            while self.surrenders == surrenders && !self.excused.lock().is_empty() && Instant::now() < limit {
+                self.attend(Some(limit))?;
+            }
+            if self.surrenders == surrenders {
+                return result;
+            }
+            self.await_nodes()?;
+        }
     }
 
     fn boot(&mut self) -> Result<(), Stop> {
@@ -336,7 +375,7 @@ impl Supervisor<'_> {
     fn conclude(mut self, result: Result<(), Stop>) -> Result<Outcome> {
         let length = self.started.elapsed();
         self.calm();
-        let trouble = self.stage.trouble();
+        let trouble = self.stage.trouble().or(self.mishap.take());
         end_all_processes();
 
         let (mut witness, mut timed_out) = (self.step.0, false);
@@ -366,7 +405,7 @@ impl Supervisor<'_> {
             witness: Some(witness),
             logs,
             report,
-            sites: self.sites,
+            sites: std::mem::take(&mut self.survey.lock().sites),
             crashes: self.crashes,
             warnings,
             length,

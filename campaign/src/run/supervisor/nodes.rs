@@ -74,7 +74,8 @@ impl Supervisor<'_> {
     pub(super) fn node_exited(&mut self, place: usize, status: ExitStatus) -> Result<(), Stop> {
         let (name, aftermath) = (self.nodes[place].instance.name.clone(), self.nodes[place].aftermath());
         // To stop is a sound answer to a failing disk, provided that the node comes back.
-        if self.excused.lock().remove(&name) {
+        if self.excused.lock().contains(&name) {
+            self.surrenders += 1;
             self.take_down(place, "it gave up on an I/O error");
             return Ok(());
         }
