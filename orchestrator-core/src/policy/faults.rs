@@ -140,7 +140,7 @@ impl FaultPlanner {
         let is_target =
             |seen: &&&Seen| crashes && can_crash(&seen.class.node) && seen.class.op.is_crash_point();
         let classes: Vec<Seen> = seen.iter().filter(is_target).map(|seen| (*seen).clone()).collect();
-        exhaustive &= classes.iter().map(|seen| seen.count).sum::<u64>() == sites.len() as u64;
+        exhaustive &= !crashes || classes.iter().map(|seen| seen.count).sum::<u64>() == sites.len() as u64;
         let foreseen = claimed.into_iter().map(|(_, state)| state).collect();
         let agenda = queues.interleaved(&mut Dice::new(seed));
         Self { agenda, classes, faults: allowed.faults.clone(), foreseen, exhaustive, repeatable: true }
