@@ -26,6 +26,7 @@ use parking_lot::Mutex;
 
 use crate::Disk;
 use crate::caller::Caller;
+use crate::companion::Companion;
 use crate::descriptors::Use;
 use crate::gate::{ABANDONED, Access, Exit, Gate, Passage};
 use crate::inode::{Inode, Slot};
@@ -41,6 +42,7 @@ pub struct Inspector {
     /// Owned by the session, which outlives every call.
     device: RawFd,
     spinner: Mutex<Spinner>,
+    companion: Arc<Companion>,
     /// How files are opened so that every read and write shows.
     uncached: FopenFlags,
 }
@@ -63,8 +65,8 @@ macro_rules! slot {
 
 impl Inspector {
     pub fn new(disk: Arc<Disk>, gate: Arc<Gate>, syncs: Syncs, device: RawFd) -> Self {
-        let (syncs, spinner) = (Arc::new(syncs), Mutex::default());
-        Self { disk, gate, syncs, device, spinner, uncached: FopenFlags::FOPEN_NOFLUSH }
+        let (syncs, (spinner, companion)) = (Arc::new(syncs), Default::default());
+        Self { disk, gate, syncs, device, spinner, companion, uncached: FopenFlags::FOPEN_NOFLUSH }
     }
 
     /// Does `work` when the orchestrator allows it, and answers with its result.
@@ -91,12 +93,16 @@ impl Inspector {
         work: impl FnOnce(Arc<Disk>, Passage<'_>, Exit<R>) + Send + 'static,
     ) {
         let disk = Arc::clone(&self.disk);
+        self.companion.count(request.pid());
         self.gate.pass(request, access, data, reply, move |passage, exit| work(disk, passage, exit));
         self.await_next();
     }
 
     /// fuser blocks in its next read, so this is the only place to look out for a request.
     fn await_next(&self) {
+        if self.companion.is_visiting() {
+            return;
+        }
         // SAFETY: requests are handled only while the session holds the device open.
         let mut device = [PollFd::new(unsafe { BorrowedFd::borrow_raw(self.device) }, PollFlags::POLLIN)];
         self.spinner.lock().spin(|| (poll(&mut device, PollTimeout::ZERO) != Ok(0)).then_some(()));
@@ -179,6 +185,7 @@ impl Filesystem for Inspector {
     }
 
     fn interrupt(&self, _: &Request, id: RequestId) -> Result<(), fuser::Errno> {
+        self.companion.go_home();
         // The kernel interrupts only once; EAGAIN has fuser ask again, in case a kill follows.
         if self.gate.interrupt(id) { Err(fuser::Errno::EAGAIN) } else { Ok(()) }
     }
@@ -325,16 +332,19 @@ impl Filesystem for Inspector {
 
     fn fsync(&self, request: &Request, ino: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
         let (inode, syncs) = (inode!(self, ino, reply), Arc::clone(&self.syncs));
-        let extent = if data_only { Extent::Data } else { Extent::All };
+        let (extent, companion) = (if data_only { Extent::Data } else { Extent::All }, Arc::clone(&self.companion));
         self.pass(request, Access::new(Op::Fsync, inode.path()), &[], reply, move |disk, passage, exit| {
             match passage.data {
                 Ok(_) => sync((&disk, &syncs), (&inode, handle), extent, |synced| exit.send(synced)),
                 Err(ABANDONED) => exit.send(Err(ABANDONED)),
-                Err(errno) => drop(thread::spawn(move || {
-                    disk.fail_sync(&inode, errno);
-                    let _ = inode.take_error(handle);
-                    exit.send(Err(errno));
-                })),
+                Err(errno) => {
+                    companion.go_home();
+                    thread::spawn(move || {
+                        disk.fail_sync(&inode, errno);
+                        let _ = inode.take_error(handle);
+                        exit.send(Err(errno));
+                    });
+                }
             }
         });
     }

@@ -5,6 +5,7 @@
 //! for a disk, move to other threads.
 
 mod caller;
+mod companion;
 mod descriptors;
 mod disk;
 mod filesystem;
