@@ -1,7 +1,7 @@
 //! The file inspector, with events counted and durability tracked.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -60,17 +60,16 @@ pub fn databases(scratch: &Path) -> bool {
         & beside_native("on disk, per second", &IN_PLACE, disk.path(), &loads)
 }
 
-/// Overwrites are the costly case, since what they replace has to be kept.
-pub fn memory(scratch: &Path) -> bool {
-    const FILE_SIZE: u64 = 64 << 20;
-    let folder = scratch.join("memory");
-    fs::create_dir(&folder)
-        .and_then(|()| fs::write(folder.join("data"), vec![1; FILE_SIZE as usize]))
-        .unwrap();
+/// Overwrites are the costly case, since what they replace has to be kept. It needs 60 GiB free.
+pub fn memory(_: &Path) -> bool {
+    let disk = tempfile::tempdir_in("/var/tmp").unwrap();
+    let (folder, old) = (disk.path(), vec![1; 1 << 20]);
+    let mut file = File::create(folder.join("data")).unwrap();
+    (0..UNSYNCED >> 20).for_each(|_| file.write_all(&old).unwrap());
     let mut front = Command::new(NMZ_FS);
     let mut front = front
         .args(["mount", "--policy", "dumb"])
-        .args([&folder, &folder])
+        .args([folder, folder])
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
@@ -80,12 +79,14 @@ pub fn memory(scratch: &Path) -> bool {
     let inspector = Process::new(children.unwrap()[0] as i32).unwrap();
 
     let file = File::options().write(true).open(folder.join("data")).unwrap();
-    (0..UNSYNCED).step_by(4096).for_each(|offset| file.write_all_at(&[2; 4096], offset % FILE_SIZE).unwrap());
+    (0..UNSYNCED).step_by(4096).for_each(|offset| file.write_all_at(&[2; 4096], offset).unwrap());
     drop(file);
     let started = Instant::now();
-    assert!(Command::new(NMZ).args(["ctl", "power-loss"]).arg(&folder).output().unwrap().status.success());
+    assert!(Command::new(NMZ).args(["ctl", "power-loss"]).arg(folder).output().unwrap().status.success());
     let cut = started.elapsed();
-    let undone = fs::read(folder.join("data")).unwrap().iter().all(|byte| *byte == 1);
+    let (mut file, mut found) = (File::open(folder.join("data")).unwrap(), old.clone());
+    let undone = (0..UNSYNCED >> 20).all(|_| file.read_exact(&mut found).is_ok() && found == old);
+    drop(file);
 
     let peak = inspector.status().unwrap().vmhwm.unwrap() as f64 / 1024.0;
     let cpu = || {
@@ -99,7 +100,7 @@ pub fn memory(scratch: &Path) -> bool {
     let busy = cpu();
     thread::sleep(Duration::from_secs(5));
     let idle = Duration::from_nanos(cpu() - busy);
-    inspector_fs::unmount(&folder).and_then(|()| front.wait()).unwrap();
+    inspector_fs::unmount(folder).and_then(|()| front.wait()).unwrap();
 
     println!("\n10 GiB of unsynced 4 KiB overwrites: at most {peak:.0} MiB of memory (goal: under 256)");
     println!(

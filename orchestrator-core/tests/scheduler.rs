@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use orchestrator_core::policy::{Allowed, Choice, Planner};
 use orchestrator_core::{
-    Action, Decision, Detail, Event, Fault, FileError, Layer, Op, Order, Outcome, Phase, Rule, Scheduler,
-    Seen, ThreadPolicy,
+    Action, Crash, Decision, Detail, Event, Fault, FileError, Layer, Op, Order, Outcome, Phase, Rule,
+    Scheduler, Seen, ThreadPolicy,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -348,5 +348,62 @@ fn plans_reach_every_rare_event_among_heartbeats() {
             };
             assert!(plans.iter().any(holds), "campaign {campaign} missed {target} {nth}");
         }
+    }
+}
+
+#[test]
+fn a_crash_after_an_operation_waits_for_its_report_and_then_for_its_owner() {
+    let mut scheduler =
+        with_rules(&["when = { op = 'rename', done = true }; do = 'power-loss'; keep = 'torn:3'"]);
+    let rename = file("a", Op::Rename, "f");
+    let Decision::Now(Outcome::ReportDone(ticket)) = scheduler.decide(&rename, ms(0)) else {
+        panic!("no report")
+    };
+    assert_eq!(scheduler.pop_order(), None);
+
+    let done = Event { detail: Detail::Done { ticket }, ..rename };
+    let Decision::Held(held) = scheduler.decide(&done, ms(1)) else { panic!("not held") };
+    let crash = Crash::PowerLoss("torn:3".parse().unwrap());
+    assert_eq!(scheduler.pop_order(), Some(Order::Crash { node: "a".into(), crash, ticket: held }));
+    scheduler.unhold(held, ms(2));
+    assert_eq!((scheduler.next_deadline(), scheduler.decide(&done, ms(3))), (None, PROCEED));
+    assert_eq!(scheduler.report().tally.events(Layer::Fs), 1);
+}
+
+#[test]
+fn minor_operations_are_touched_only_by_name() {
+    let lookup = file("a", Op::Lookup, "f");
+    assert_eq!(random(1, "1ms", 1.0, &[Fault::IoError]).decide(&lookup, ms(0)), PROCEED);
+    assert_eq!(with_rules(&["when = { path = 'f' }; do = 'io-error'"]).decide(&lookup, ms(0)), PROCEED);
+    assert_eq!(with_rules(&["when = { op = 'lookup' }; do = 'io-error'"]).decide(&lookup, ms(0)), FAIL);
+}
+
+#[test]
+fn reads_are_watched_only_where_something_could_act_on_them() {
+    let watched = |scheduler: Scheduler| ["f", "g"].map(|target| scheduler.watches("a", Op::Read, target));
+    let exact = "when = { node = 'a', op = 'read', target = 'f', nth = 2 }; do = 'io-error'";
+    assert_eq!(watched(with_rules(&[exact])), [true, false]);
+    assert_eq!(watched(with_rules(&["when = { op = 'write' }; do = 'io-error'"])), [false, false]);
+    assert_eq!(
+        watched(with_rules(&["when = { op = 'write' }; do = { hold = '1s' }; until = { op = 'read' }"])),
+        [true, true]
+    );
+    assert_eq!(watched(with_rules(&[]).learning(false)), [true, true]);
+    assert_eq!(watched(random(1, "1ms", 0.0, &[])), [true, true]);
+}
+
+#[test]
+fn rules_for_faults_that_make_no_sense_are_refused() {
+    for (rule, complaint) in [
+        ("when = { op = 'read' }; do = { fail = 'ENOSPC' }", "does not fit"),
+        ("when = { op = 'write' }; do = { fail = 'ENOENT' }", "EDQUOT"),
+        ("when = { op = 'fsync' }; do = 'short-write'", "does not fit"),
+        ("when = { op = 'send', done = true }; do = 'kill'", "no event can match"),
+        ("when = { op = 'write', done = true }; do = 'io-error'", "`done` belongs"),
+        ("when = { op = 'write' }; do = 'kill'; keep = 'none'", "`keep` needs"),
+        ("when = { op = 'write' }; do = 'power-loss'; keep = 'torn:x'", "whole number"),
+    ] {
+        let error = parse(rule).unwrap_err().to_string();
+        assert!(error.contains(complaint), "{rule}: {error}");
     }
 }

@@ -38,7 +38,7 @@ pub struct Change {
     pub new_size: u64,
     pub caller: Caller,
     kind: u32,
-    /// How many replaced bytes are kept, from `start` on. Any others lay beyond the end of the file.
+    /// How many replaced bytes are kept, from `start` on. Any others were zeros, or beyond the end.
     before: u32,
     /// It replaced zeros, which may have been a hole.
     on_zeros: u32,
@@ -145,11 +145,15 @@ impl History {
     }
 
     /// Returns the memory that it takes.
-    pub fn push(&mut self, change: Change, before: usize) -> usize {
+    pub fn push(&mut self, change: Change, mut before: usize) -> usize {
         let replaced = &self.recent.before[self.recent.before.len() - before..];
         let (head, pages) = replaced.split_at(before.min((PAGE - change.start % PAGE) as usize));
         let is_zeros = |page: &[u8]| !page.is_empty() && *page == [0; PAGE as usize][..page.len()];
         let on_zeros = is_zeros(head) || pages.chunks(PAGE as usize).any(is_zeros);
+        // Preallocated files are common, and zeros need no keeping.
+        if on_zeros && replaced.chunks(PAGE as usize).all(is_zeros) {
+            self.forget_before(std::mem::take(&mut before));
+        }
         self.recent.changes.push(Change { before: before as u32, on_zeros: on_zeros.into(), ..change });
         self.last_tick = change.tick;
         self.replaced += before as u64;

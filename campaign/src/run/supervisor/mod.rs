@@ -1,7 +1,8 @@
-//! The course of a run: init, start-up, setup, workload, check; and the verdict.
+//! The course of a run: init, start-up, setup, workload, check.
 
 mod crashes;
 mod nodes;
+mod verdict;
 
 use std::collections::{HashMap, HashSet};
 use std::io::Read;
@@ -15,10 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender};
-use history::Verdict;
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::signal::{Signal, kill};
-use nix::sys::time::TimeValLike;
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use orchestrator_core::duration::brief;
 use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Order, Phase, Scheduler};
@@ -29,7 +27,7 @@ use self::nodes::{NodeState, PORT_PROBE_INTERVAL};
 use super::output::Output;
 use super::stage::Stage;
 use super::survey::Survey;
-use super::{Job, Log, Outcome};
+use super::{Job, Outcome};
 use crate::control::{Account, Request};
 use crate::node::CLIENT;
 use crate::{CommandLine, Scenario};
@@ -371,47 +369,6 @@ impl Supervisor<'_> {
         self.core.calm();
         self.warnings.extend(self.stage.leave_threads());
     }
-
-    fn conclude(mut self, result: Result<(), Stop>) -> Result<Outcome> {
-        let length = self.started.elapsed();
-        self.calm();
-        let trouble = self.stage.trouble().or(self.mishap.take());
-        end_all_processes();
-
-        let (mut witness, mut timed_out) = (self.step.0, false);
-        let verdict = match (result, trouble) {
-            (Ok(()), trouble) => {
-                self.warnings.extend(trouble);
-                Some(Verdict::Passed)
-            }
-            (Err(Stop::Cancelled), _) => None,
-            (Err(Stop::Error(error)), _) => Some(Verdict::Error(format!("{error:#}"))),
-            (Err(Stop::Failed { reason, .. }), Some(trouble)) => {
-                Some(Verdict::Error(format!("{trouble} (then {reason})")))
-            }
-            (Err(Stop::Failed { reason, witness: log, timed_out: hung }), None) => {
-                (witness, timed_out) = (log, hung);
-                Some(Verdict::Failed(reason))
-            }
-        };
-        let lost = self.crashes.iter().flat_map(Account::lines).map(|line| line + "\n");
-        let losses = Log { name: "losses".to_owned(), text: lost.collect() };
-        let logs = self.outputs.into_iter().map(Output::finish).chain([losses]);
-        let logs = logs.filter(|log| !log.text.is_empty()).collect();
-        let (report, warnings) = (self.core.report(), self.warnings);
-        Ok(Outcome {
-            verdict,
-            timed_out,
-            witness: Some(witness),
-            logs,
-            report,
-            sites: std::mem::take(&mut self.survey.lock().sites),
-            crashes: self.crashes,
-            warnings,
-            length,
-            cpu: cpu_time()?,
-        })
-    }
 }
 
 fn command_of(line: &CommandLine) -> Command {
@@ -431,21 +388,4 @@ fn describe(status: ExitStatus) -> String {
         (None, Some(Ok(signal))) => format!("was killed by {signal}"),
         (None, _) => format!("ended with {status}"),
     }
-}
-
-/// For process 1 of a pid namespace, -1 means the others in that namespace.
-fn end_all_processes() {
-    assert_eq!(Pid::this().as_raw(), 1, "only the first process of a pid namespace may do this");
-    while kill(Pid::from_raw(-1), Signal::SIGKILL).is_ok()
-        && nix::sys::wait::wait() != Err(nix::Error::ECHILD)
-    {
-        sandbox::reap().for_each(drop);
-    }
-}
-
-/// Of nmz and the program together.
-fn cpu_time() -> Result<Duration> {
-    let [own, children] = [getrusage(UsageWho::RUSAGE_SELF)?, getrusage(UsageWho::RUSAGE_CHILDREN)?];
-    let total = own.user_time() + own.system_time() + children.user_time() + children.system_time();
-    Ok(Duration::from_micros(total.num_microseconds() as u64))
 }
