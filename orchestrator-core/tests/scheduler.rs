@@ -273,6 +273,13 @@ fn a_rule_that_could_never_work_is_refused() {
         ("when = { paht = 'x' }; do = 'drop'", "unknown field `paht`"),
         ("when = {}; do = { hold = 80 }", "with a unit"),
         ("when = { log = '(' }; do = 'nothing'", "unclosed group"),
+        ("when = { op = 'read' }; do = { fail = 'ENOSPC' }", "does not fit"),
+        ("when = { op = 'write' }; do = { fail = 'ENOENT' }", "EDQUOT"),
+        ("when = { op = 'fsync' }; do = 'short-write'", "does not fit"),
+        ("when = { op = 'send', done = true }; do = 'kill'", "no event can match"),
+        ("when = { op = 'write', done = true }; do = 'io-error'", "`done` belongs"),
+        ("when = { op = 'write' }; do = 'kill'; keep = 'none'", "`keep` needs"),
+        ("when = { op = 'write' }; do = 'power-loss'; keep = 'torn:x'", "whole number"),
     ];
     for (rule, complaint) in cases {
         let error = parse(rule).unwrap_err().to_string();
@@ -390,20 +397,4 @@ fn reads_are_watched_only_where_something_could_act_on_them() {
     );
     assert_eq!(watched(with_rules(&[]).learning(false)), [true, true]);
     assert_eq!(watched(random(1, "1ms", 0.0, &[])), [true, true]);
-}
-
-#[test]
-fn rules_for_faults_that_make_no_sense_are_refused() {
-    for (rule, complaint) in [
-        ("when = { op = 'read' }; do = { fail = 'ENOSPC' }", "does not fit"),
-        ("when = { op = 'write' }; do = { fail = 'ENOENT' }", "EDQUOT"),
-        ("when = { op = 'fsync' }; do = 'short-write'", "does not fit"),
-        ("when = { op = 'send', done = true }; do = 'kill'", "no event can match"),
-        ("when = { op = 'write', done = true }; do = 'io-error'", "`done` belongs"),
-        ("when = { op = 'write' }; do = 'kill'; keep = 'none'", "`keep` needs"),
-        ("when = { op = 'write' }; do = 'power-loss'; keep = 'torn:x'", "whole number"),
-    ] {
-        let error = parse(rule).unwrap_err().to_string();
-        assert!(error.contains(complaint), "{rule}: {error}");
-    }
 }

@@ -1,6 +1,7 @@
 //! Where the program under test runs: namespaces that end with nmz, hosts and the links between
 //! them, and the user and privileges of each process.
 
+pub mod connections;
 mod halt;
 mod launcher;
 pub mod mounts;

@@ -188,6 +188,22 @@ fn a_node_that_is_slow_to_give_up_on_an_io_error_is_checked_once_it_is_back() {
 }
 
 #[test]
+fn a_server_gets_its_port_back_after_a_power_cut() {
+    let lab = Lab::new();
+    // It closes first and does not set SO_REUSEADDR, so its port would be in TIME_WAIT.
+    let text = r#"
+        faults = ["power-loss"]
+        workload = "perl -MIO::Socket -e 'readline IO::Socket::INET->new(q(db:7000))' && nmz ctl power-loss"
+        [[node]]
+        name = "db"
+        command = """perl -MIO::Socket -e '$| = 1; $s = IO::Socket::INET->new(LocalPort => 7000, Listen => 1) or die $!;
+            print "up\\n"; close $s->accept while 1'"""
+        ready = { log = "up" }"#;
+    scenario(&lab, "--runs 1", text).succeeds();
+    assert!(lab.read(".nmz/runs/1/db.log").ends_with("power cut]\nup\n"));
+}
+
+#[test]
 fn crashes_that_could_not_be_judged_are_refused() {
     let lab = Lab::new();
     lab.sh("nmz run --faults power-loss -- true").exits(2).says("add --check");

@@ -13,8 +13,8 @@ use inspector_fs::{Disk, Losses, Mount, Ownership, Timing};
 use inspector_net::Traffic;
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{Pid, gethostname};
-use orchestrator_core::{Layer, Orchestrator};
-use sandbox::{Host, Launcher, Router, mounts};
+use orchestrator_core::{Fault, Layer, Orchestrator};
+use sandbox::{Host, Launcher, Router, connections, mounts};
 
 use super::Job;
 use super::output::Output;
@@ -35,6 +35,15 @@ pub struct Place {
     pub address: Ipv4Addr,
     /// The index, from 1, and the data folder. The client of a cluster has neither.
     data: Option<(u8, PathBuf)>,
+}
+
+impl Place {
+    pub fn visit<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
+        match &self.host {
+            Some(host) => host.visit(work),
+            None => Ok(work()),
+        }
+    }
 }
 
 pub struct Stage<'a> {
@@ -68,6 +77,11 @@ impl<'a> Stage<'a> {
         };
         if !job.scenario.host_network {
             stage.name_hosts()?;
+        }
+        if stage.reboots() {
+            for place in stage.places.iter().filter(|place| job.scenario.can_crash(&place.name)) {
+                place.visit(connections::skip_time_wait)?.context("cannot switch TIME_WAIT off")?;
+            }
         }
         if job.scenario.inspects(Layer::Net) {
             stage.inspect_packets()?;
@@ -206,6 +220,15 @@ impl<'a> Stage<'a> {
         let dying = sandbox::halt(|thread| host.is_none_or(|host| host.runs(thread)));
         self.mounts_of(place).for_each(Mount::abandon_holds);
         dying.wait();
+    }
+
+    fn reboots(&self) -> bool {
+        self.job.scenario.faults.contains(&Fault::PowerLoss) && !self.job.scenario.host_network
+    }
+
+    /// Goes between a power cut and what starts next on that host.
+    pub fn reset_network(&self, place: usize) -> Result<()> {
+        if self.reboots() { self.places[place].visit(connections::await_none) } else { Ok(()) }
     }
 
     pub fn apply(&self, place: usize, verb: Verb, timing: Timing) -> Result<Losses> {

@@ -64,6 +64,9 @@ impl Supervisor<'_> {
         for place in places {
             self.take_down(*place, if crash == Crash::Kill { "a kill" } else { "a power cut" });
         }
+        if crash != Crash::Kill {
+            places.iter().try_for_each(|place| self.stage.reset_network(*place))?;
+        }
         self.account(places, crash.into(), timing)
     }
 

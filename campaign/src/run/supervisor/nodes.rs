@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use nix::unistd::Pid;
 use sandbox::Launcher;
 
@@ -113,6 +113,6 @@ impl Supervisor<'_> {
         let place = &self.stage.places[place];
         let connect =
             || TcpStream::connect_timeout(&SocketAddr::from((place.address, port)), CONNECT_TIMEOUT);
-        Ok(place.host.as_ref().ok_or_else(|| anyhow!("a node has no host"))?.visit(connect)?.is_ok())
+        Ok(place.visit(connect)?.is_ok())
     }
 }
