@@ -92,7 +92,10 @@ pub fn describe(summary: &Summary, scenario: &Scenario, mode: Mode, seed: u64) -
     }
     writeln!(text, " (seed {seed})\n{}", summary.tally)?;
     if summary.exhausted {
-        writeln!(text, "stopped here: more runs could only repeat the faults and states already tried")?;
+        writeln!(
+            text,
+            "stopped here: each fault has been tried at each file operation where it makes a difference"
+        )?;
     }
     if summary.passed > 0 || !summary.failures.is_empty() {
         describe_silence(&mut text, summary, scenario)?;
@@ -133,7 +136,7 @@ fn describe_broken(text: &mut String, summary: &Summary, scenario: &Scenario) ->
     let runs = summary.failures.len();
     writeln!(
         text,
-        "this is broken, not flaky: it failed all {runs} undisturbed runs. The last time, {}",
+        "this is broken, not flaky: it failed {runs} undisturbed runs in a row. The last time, {}",
         last.reason
     )?;
     if let Some(log) = &last.witness {
@@ -161,7 +164,7 @@ fn describe_silence(text: &mut String, summary: &Summary, scenario: &Scenario) -
     }
     if summary.disturbed_runs == 0 {
         return if summary.failures.is_empty() {
-            writeln!(text, "no run was disturbed: the first ones never are")
+            writeln!(text, "no run was disturbed: up to three undisturbed runs come first")
         } else {
             Ok(())
         };

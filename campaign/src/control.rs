@@ -43,6 +43,8 @@ pub struct Account {
     pub node: String,
     pub verb: Verb,
     pub losses: Losses,
+    /// Why the losses may hold more than the program expects.
+    pub caveat: Option<String>,
 }
 
 impl Account {

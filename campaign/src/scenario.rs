@@ -136,6 +136,11 @@ impl Scenario {
             "the fault `power-loss` needs files to be inspected; add fs to `only`"
         );
 
+        ensure!(
+            self.dirs.is_empty() || self.instances().count() <= 1 || !self.faults.contains(&Fault::PowerLoss),
+            "several nodes share the folders in `dirs`, so no power cut can reach them; keep each node's data in $NMZ_DATA"
+        );
+
         let mut names = HashSet::new();
         for Instance { name, .. } in self.instances() {
             ensure!(names.insert(name.clone()), "two nodes are called `{name}`; rename one");

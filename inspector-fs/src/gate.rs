@@ -107,6 +107,17 @@ impl Gate {
         }
     }
 
+    /// Returns once a call of sync(2), which is no request, may go ahead.
+    pub fn pass_sync(&self, thread: u32) {
+        let caller = self.callers.lock().identify(thread);
+        let detail = Detail::File { path: "", offset: 0, length: 0, caller: caller.name(), thread };
+        let (allow, allowed) = crossbeam_channel::bounded(1);
+        self.orchestrator
+            .submit(&Event { node: &self.node, op: Op::Sync, target: "", detail })
+            .then(move |outcome| drop(allow.send(outcome)));
+        let _ = allowed.recv();
+    }
+
     fn hold(self: &Arc<Self>, slot: Slot<'_>, id: RequestId, caller: Caller, resume: Resume) {
         self.held.lock().insert(id, (caller, resume));
         let gate = Arc::clone(self);

@@ -120,6 +120,12 @@ impl Mount {
         self.disk.hears_sync_calls.load(Ordering::Relaxed)
     }
 
+    /// Returns what makes an event of a thread's call of sync(2), and waits until that may go ahead.
+    pub fn sync_gate(&self) -> impl Fn(i32) + Send + use<> {
+        let gate = Arc::clone(&self.gate);
+        move |thread| gate.pass_sync(thread as u32)
+    }
+
     /// Call it once the node's processes have been sent SIGKILL. What they had held never happens.
     pub fn abandon_holds(&self) {
         self.gate.clear();

@@ -44,7 +44,9 @@ impl Action {
         match self {
             Self::Accept | Self::Shell(_) | Self::Nothing | Self::Kill | Self::PowerLoss => true,
             Self::Hold(_) => matches!(layer, Layer::Fs | Layer::Net | Layer::App),
-            Self::IoError | Self::Fail(FileError::Io) => layer == Layer::Fs && op != Op::Release,
+            Self::IoError | Self::Fail(FileError::Io) => {
+                layer == Layer::Fs && !matches!(op, Op::Release | Op::Sync)
+            }
             Self::Fail(FileError::NoSpace | FileError::Quota) => op.takes_space(),
             Self::Fail(FileError::ReadOnly) => op.changes_disk(),
             Self::ShortWrite => op == Op::Write,

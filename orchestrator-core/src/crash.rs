@@ -45,12 +45,13 @@ impl Keep {
 
     /// Completes "keeping ...".
     pub(crate) fn describe(self) -> String {
+        let seed = if self == self.shape.into() { String::new() } else { format!(" (seed {})", self.seed) };
         match self.shape {
             Shape::None => "nothing that was not synced".to_owned(),
             Shape::All => "all that was written".to_owned(),
             Shape::Prefix => format!("all but the last {}", count(self.seed, "change")),
-            Shape::Reorder => format!("unsynced blocks out of order ({self})"),
-            Shape::Torn => format!("a torn write ({self})"),
+            Shape::Reorder => format!("unsynced blocks out of order{seed}"),
+            Shape::Torn => format!("a torn write{seed}"),
             Shape::Length => "unsynced lengths without their data".to_owned(),
             Shape::Data => "unsynced data without its length".to_owned(),
         }

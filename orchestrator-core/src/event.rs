@@ -55,6 +55,8 @@ named_enum! {
         Setxattr = "setxattr",
         Removexattr = "removexattr",
         Release = "release",
+        /// sync(2) or syncfs(2).
+        Sync = "sync",
         /// The workload has ended.
         End = "end",
     }
@@ -66,7 +68,7 @@ impl Op {
         match self {
             Open | Create | Read | Write | Fsync | Truncate | Fallocate | Setattr | Rename | Link
             | Symlink | Unlink | Mkdir | Rmdir | Opendir | Lookup | Getattr | Readlink | Readdir | Lseek
-            | Statfs | Getxattr | Listxattr | Setxattr | Removexattr | Release => Layer::Fs,
+            | Statfs | Getxattr | Listxattr | Setxattr | Removexattr | Release | Sync => Layer::Fs,
             Connect | Accept | Send | Close | Reset => Layer::Net,
             Threads => Layer::Proc,
             Call | Return => Layer::App,
@@ -96,7 +98,12 @@ impl Op {
 
     /// A crash at any other event leaves a disk that one at the next of these leaves too.
     pub(crate) fn is_crash_point(self) -> bool {
-        self.changes_disk() || self == Self::End
+        self.changes_disk() || self.ends_risk()
+    }
+
+    /// Whether it is the last moment at which some unsynced changes can be lost.
+    pub fn ends_risk(self) -> bool {
+        matches!(self, Self::Fsync | Self::Sync | Self::End)
     }
 }
 

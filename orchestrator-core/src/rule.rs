@@ -182,6 +182,7 @@ impl Trigger {
             self.log.is_some().then_some(Layer::Log),
         ];
         self.op.map_or(!op.is_minor(), |named| named == op)
+            && !(self.done && op == Op::Sync)
             && demands.into_iter().flatten().all(|demand| demand == op.layer())
     }
 

@@ -22,9 +22,6 @@ const MOST_CLASSES: usize = 100_000;
 const OTHER_TARGETS: &str = "(other)";
 /// An event waits at most this long for its node to be crashed.
 const CRASH_PATIENCE: Duration = Duration::from_secs(5);
-/// A survey takes every crash point up to this occurrence, and later ones at powers of two.
-const SURVEYED_OCCURRENCES: u64 = 64;
-const MOST_SURVEYS: usize = 2000;
 
 /// Names a held event. Tickets rise, so they also order events with equal deadlines.
 pub type Ticket = u64;
@@ -84,8 +81,8 @@ pub struct Scheduler {
     orders: VecDeque<Order>,
     /// The rule to apply when each of these operations is done.
     deferred: FxHashMap<Ticket, usize>,
-    /// How many more crash points to survey, in a run that is there to learn from.
-    surveys_left: Option<usize>,
+    learning: bool,
+    surveying: bool,
     tally: Tally,
     decisions: Option<Vec<Rule>>,
     /// The time spent with something held or rescheduled, up to `now`.
@@ -108,7 +105,8 @@ impl Scheduler {
             rescheduled: FxHashSet::default(),
             orders: VecDeque::new(),
             deferred: FxHashMap::default(),
-            surveys_left: None,
+            learning: false,
+            surveying: false,
             tally: Tally::default(),
             decisions: None,
             disturbed: Duration::ZERO,
@@ -123,12 +121,12 @@ impl Scheduler {
 
     /// Sees every event, and with `crash_points` has those surveyed.
     pub fn learning(self, crash_points: bool) -> Self {
-        Self { surveys_left: Some(if crash_points { MOST_SURVEYS } else { 0 }), ..self }
+        Self { learning: true, surveying: crash_points, ..self }
     }
 
     pub fn watches(&self, node: &str, op: Op, target: &str) -> bool {
         let class = |boot| Class { boot, node: node.to_owned(), op, target: target.to_owned() };
-        self.surveys_left.is_some()
+        self.learning
             || self.policy.disturbs(op.layer())
             || [true, false].into_iter().any(|boot| self.rulebook.concerns(&class(boot)))
     }
@@ -203,7 +201,7 @@ impl Scheduler {
             self.deferred.insert(self.last_ticket, index);
             Decision::Now(Outcome::ReportDone(self.last_ticket))
         } else {
-            if self.takes_survey(event.op, key.nth) {
+            if self.surveying && event.op.is_crash_point() {
                 self.orders.push_back(Order::Survey { class: named.class(boot), nth: key.nth });
             }
             self.act(event, action, ruling, key)
@@ -276,14 +274,6 @@ impl Scheduler {
         self.last_ticket += 1;
         self.held.insert((deadline, self.last_ticket));
         self.last_ticket
-    }
-
-    fn takes_survey(&mut self, op: Op, nth: u64) -> bool {
-        let Some(left) = &mut self.surveys_left else { return false };
-        let sampled =
-            *left > 0 && op.is_crash_point() && (nth <= SURVEYED_OCCURRENCES || nth.is_power_of_two());
-        *left -= usize::from(sampled);
-        sampled || op == Op::End
     }
 
     fn release_waiters(&mut self, index: usize, at: Duration) {

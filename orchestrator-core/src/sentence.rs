@@ -10,14 +10,15 @@ impl Display for Rule {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         let when = &self.when;
         let (held, moment) = if when.done { ("the reply to ", "after") } else { ("", "at") };
+        let damage = if when.op == Some(Op::Fsync) { ", losing its unsynced data" } else { "" };
         match (&self.action, &self.until) {
             (Action::Hold(time), Some(until)) => {
                 write!(f, "hold {held}{when} until {until}, at most {}", brief(*time))
             }
             (Action::Hold(time), None) => write!(f, "hold {held}{when} for {}", brief(*time)),
             (Action::Accept, _) => write!(f, "let {when} pass"),
-            (Action::IoError, _) => write!(f, "fail {when} with an I/O error"),
-            (Action::Fail(error), _) => write!(f, "fail {when} with {error}"),
+            (Action::IoError, _) => write!(f, "fail {when} with an I/O error{damage}"),
+            (Action::Fail(error), _) => write!(f, "fail {when} with {error}{damage}"),
             (Action::ShortWrite, _) => write!(f, "cut {when} short"),
             (Action::Kill, _) => write!(f, "kill the node {moment} {when}"),
             (Action::PowerLoss, _) => {

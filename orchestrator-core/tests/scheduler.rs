@@ -292,7 +292,7 @@ fn rules_read_as_sentences() {
     let cases = [
         (
             "when = { node = 'db1', op = 'fsync', path = 'wal/*', nth = 3 }; do = 'io-error'",
-            "fail db1's 3rd fsync of wal/* with an I/O error",
+            "fail db1's 3rd fsync of wal/* with an I/O error, losing its unsynced data",
         ),
         ("when = { node = 'db1', op = 'send', to = 'db2' }; do = 'drop'", "drop every send by db1 to db2"),
         (

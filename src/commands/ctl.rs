@@ -55,6 +55,7 @@ pub fn execute(Ctl { action, json }: Ctl) -> Result<u8> {
     let requests = connections(targets)?.into_iter().map(|(stream, nodes)| (stream, Request { verb, nodes }));
     let accounts = control::ask(&requests.collect::<Vec<_>>())?;
     print(&accounts, json)?;
+    accounts.iter().flat_map(|account| &account.caveat).for_each(|caveat| log::warn!("{caveat}"));
     Ok(if accounts.iter().all(|account| account.losses.failures.is_empty()) { 0 } else { ERROR })
 }
 

@@ -20,6 +20,8 @@ use crate::session::{Scope, Session, inspect};
 const LAYER: (Ability, &str) = (Ability::Files, "fs");
 /// Unlike /tmp, it is on a disk.
 const SPILL_FOLDER: &str = "/var/tmp";
+const DEAF: &str = "this kernel does not tell a mount of sync(2) or syncfs(2), so they made nothing durable; \
+                    use `nmz ctl sync`, or `nmz-fs run`, which sees them";
 
 /// Holds and fails the file operations in one folder
 #[derive(Parser)]
@@ -105,19 +107,17 @@ impl Switch {
             bail!("a power cut could lose synced data: {cause}");
         }
         let losses = verb.apply(&self.disk, timing)?;
-        if self.is_deaf && !losses.listed.is_empty() {
-            log::warn!(
-                "this kernel does not tell a mount of sync(2) or syncfs(2), so they made nothing durable; \
-                 use `nmz ctl sync`, or `nmz-fs run`, which sees them"
-            );
-        }
-        Ok(Account { node: self.node.clone(), verb, losses })
+        let caveat = (self.is_deaf && !losses.listed.is_empty()).then(|| DEAF.to_owned());
+        Ok(Account { node: self.node.clone(), verb, losses, caveat })
     }
 
     fn throw_and_tell(&self, verb: Verb, timing: Timing) {
         match self.throw(verb, timing) {
             Ok(_) if verb == Verb::Sync => log::info!("{}: all changes are durable", self.node),
-            Ok(account) => account.lines().iter().for_each(|line| log::info!("{line}")),
+            Ok(account) => {
+                account.lines().iter().for_each(|line| log::info!("{line}"));
+                account.caveat.iter().for_each(|caveat| log::warn!("{caveat}"));
+            }
             Err(error) => log::error!("{error:#}"),
         }
     }
@@ -164,16 +164,19 @@ fn mount(
 
 fn run(session: &mut Session, dir: &Path, options: &DiskOptions, command: &[OsString]) -> Result<u8> {
     let mount = Rc::new(mount(session, (dir, dir), options)?.0);
-    let disk = Arc::clone(mount.disk());
-    let hindrance = sandbox::watch_sync_calls(move |_| disk.sync()).err().map(|error| format!("{error:#}"));
+    let (disk, gate) = (Arc::clone(mount.disk()), mount.sync_gate());
+    let watching = sandbox::watch_sync_calls(move |caller| {
+        caller.into_iter().for_each(&gate);
+        disk.sync();
+    });
+    let hindrance = watching.err().map(|error| format!("{error:#}"));
     let switch = Switch { hindrance, ..Switch::new(session, &mount) };
     switch.clone().offer_to_ctl(session, &mount)?;
 
-    let (crashed, orchestrator) = (Rc::clone(&mount), Arc::clone(&session.orchestrator));
+    let crashed = Rc::clone(&mount);
     session.on_crash = Box::new(move |crash| {
         let dying = sandbox::halt(|_| true);
         crashed.abandon_holds();
-        orchestrator.calm();
         dying.wait();
         switch.throw_and_tell(crash.into(), Timing::Sudden);
     });

@@ -51,8 +51,8 @@ fn a_failure_file_of_format_1_still_replays() {
         "/tests/data/failure-format-1.toml . && mkdir state && nmz replay failure-format-1.toml"
     ))
     .exits(1)
-    .says("1. fail db2's 1st write to log.# during start-up with an I/O error")
-    .says("db2 exited 4 after it gave up on an I/O error");
+    .says("1. fail db1's 1st write to log.# during start-up with an I/O error")
+    .says("db1 exited 4 after it gave up on an I/O error");
 }
 
 #[test]
@@ -224,7 +224,7 @@ fn a_fault_strikes_only_when_allowed_and_never_in_setup_or_check() {
     let lab = Lab::new();
     let write = "sh -c 'echo x >$TMPDIR/a'";
     lab.sh(&format!("nmz run --runs 20 -- {write}")).succeeds();
-    lab.sh(&format!("nmz run --faults io-error -- {write}")).exits(1).says("with an I/O error");
+    lab.sh(&format!("nmz run --faults io-error -- {write}")).exits(1).says("fail main's 1st");
     let scenario = "faults = ['io-error']\nsetup = 'echo x >$TMPDIR/a'\nworkload = '! cat $TMPDIR/a || mkdir first'\ncheck = 'cat $TMPDIR/a'";
     run_scenario(&lab, "-j 1 --runs 3 --fault-rate 1", scenario).succeeds().says("failed 2");
 }

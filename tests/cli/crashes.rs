@@ -85,7 +85,26 @@ fn every_way_to_sync_counts() {
             .succeeds();
     }
     search(&lab, "--faults power-loss", "echo x >f; touch $ACK", "[ ! -e $ACK ] || grep -q x f").exits(1);
+    search(&lab, "--faults power-loss", "echo x >f; touch $ACK; sync", "[ ! -e $ACK ] || grep -q x f")
+        .exits(1)
+        .says("at main's 1st sync,");
     search(&lab, "--faults kill", "echo x >f; touch $ACK", "[ ! -e $ACK ] || grep -q x f").succeeds();
+}
+
+#[test]
+fn one_missing_sync_among_thousands_is_found_at_once() {
+    let lab = Lab::new();
+    let program = "use IO::Handle; open F, '>log'; F->sync;
+        for (1..1500) { syswrite F, qq($_\n); F->sync if $_ != 1400; open A, qq(>$ARGV[0]); syswrite A, $_ }";
+    lab.write("log.pl", program);
+    search(
+        &lab,
+        "--faults power-loss --runs 8",
+        "perl $LAB/log.pl $ACK",
+        "[ ! -s $ACK ] || grep -qx $(cat $ACK) log",
+    )
+    .exits(1)
+    .says("1401st fsync");
 }
 
 #[test]
@@ -122,6 +141,11 @@ fn the_original_of_a_copied_folder_is_durable_and_never_changes() {
     lab.sh(&format!("{run} 'echo new >>state/f'")).succeeds();
     lab.sh(&format!("{run} 'echo new >state/f'")).exits(1).says("write state/f, bytes 0..4");
     assert_eq!(lab.read("state/f"), "old\n");
+
+    let text = "faults = ['power-loss']\ndirs = ['state']\nworkload = 'echo new >>state/f'\ncheck = 'grep new state/f'
+        [[node]]\nname = 'db'\ncommand = 'sleep 600'";
+    scenario(&lab, "", text).exits(1).says("db: 1 change lost");
+    scenario(&lab, "", &format!("{text}\ncount = 2")).exits(2).says("keep each node's data in $NMZ_DATA");
 }
 
 #[test]

@@ -143,11 +143,12 @@ impl<'a> Stage<'a> {
         // The copy of a folder holds those inside it.
         originals.sort();
         originals.dedup_by(|(inner, _), (outer, _)| inner.starts_with(outer));
+        let owner = if scenario.instances().count() == 1 { 0 } else { self.client() };
         for (number, (original, dir)) in originals.into_iter().enumerate() {
             let copy = self.scratch.join(format!("copy.{number}"));
             copy_folder(&original, &copy)?;
             let prefix = dir.to_string_lossy().trim_start_matches("./").trim_end_matches('/').to_owned();
-            folders.push((copy, original, self.client(), prefix));
+            folders.push((copy, original, owner, prefix));
         }
 
         for (backing, mountpoint, place, prefix) in folders {
@@ -174,20 +175,24 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    /// A node's call covers its own folder, and the client's all.
+    /// A node's call covers its own folders, and the client's all.
     fn watch_syncs(&self) -> Result<()> {
-        let host_of = |place: usize| self.places[place].host.clone();
-        let client = host_of(self.client());
-        let disks: Vec<_> =
-            self.mounts.iter().map(|(place, mount)| (host_of(*place), Arc::clone(mount.disk()))).collect();
+        let describe = |(index, place): (usize, &Place)| {
+            let disks: Vec<_> = self.disks_of(index).cloned().collect();
+            (place.host.clone(), self.mounts_of(index).next().map(Mount::sync_gate), disks)
+        };
+        let places: Vec<_> = self.places.iter().enumerate().map(describe).collect();
         sandbox::watch_sync_calls(move |caller| {
-            let runs_caller = |host: &Option<Host>| {
-                host.as_ref().zip(caller).is_none_or(|(host, caller)| host.runs(caller))
+            let runs = |host: &Option<Host>| {
+                caller.is_some_and(|caller| host.as_ref().is_none_or(|host| host.runs(caller)))
             };
-            disks
-                .iter()
-                .filter(|(host, _)| runs_caller(host) || runs_caller(&client))
-                .for_each(|(_, disk)| disk.sync());
+            let own = places.iter().position(|(host, ..)| runs(host));
+            if let (Some((_, Some(gate), _)), Some(caller)) = (own.map(|own| &places[own]), caller) {
+                gate(caller);
+            }
+            let covered =
+                own.filter(|own| own + 1 < places.len()).map_or(&places[..], |own| &places[own..=own]);
+            covered.iter().flat_map(|(.., disks)| disks).for_each(|disk| disk.sync());
         })
     }
 

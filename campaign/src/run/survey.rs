@@ -1,11 +1,14 @@
 //! Notes what a crash could leave at each point of the undisturbed run.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use inspector_fs::{Disk, Losses, Timing};
 use orchestrator_core::policy::{Allowed, Site};
 use orchestrator_core::{Class, Op};
+
+/// Every point is surveyed up to this many. Then as many again are, where they stand out.
+const ALL_POINTS: usize = 2000;
 
 #[derive(Default)]
 pub struct Survey {
@@ -13,6 +16,8 @@ pub struct Survey {
     /// Those of each node that can crash.
     pub disks: HashMap<String, Vec<Arc<Disk>>>,
     pub sites: Vec<Site>,
+    /// The most that has been at risk at a sync of each class.
+    pub records: BTreeMap<Class, u64>,
 }
 
 impl Survey {
@@ -28,7 +33,12 @@ impl Survey {
                 Some(Losses::joint_fingerprint(so_far, disk.foresee(keep, timing)?))
             })
         };
-        let at_risk = disks.iter().map(|disk| disk.at_risk()).sum();
-        self.sites.push(Site::survey(class, nth, at_risk, &self.allowed.faults, foresee));
+        let at_risk: u64 = disks.iter().map(|disk| disk.at_risk()).sum();
+        let record = self.records.entry(class.clone()).or_default();
+        let stands_out = nth.is_power_of_two() || (class.op.ends_risk() && at_risk > *record);
+        *record = at_risk.max(*record);
+        if self.sites.len() < if stands_out { 2 * ALL_POINTS } else { ALL_POINTS } || class.op == Op::End {
+            self.sites.push(Site::survey(class, nth, at_risk, &self.allowed.faults, foresee));
+        }
     }
 }

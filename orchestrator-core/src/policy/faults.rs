@@ -58,7 +58,7 @@ impl Site {
         for shape in [Shape::None, Shape::Data, Shape::Torn, Shape::Length, Shape::All] {
             site.offer(shape.into(), &foresee);
         }
-        let is_last_chance = matches!(site.class.op, Op::Fsync | Op::End);
+        let is_last_chance = site.class.op.ends_risk();
         let (mut seed, mut last_seed) = (0, if is_last_chance { SEEDS_IN_VAIN } else { SEEDS_AT_CHANGE });
         while seed < last_seed && !site.open_ended {
             seed += 1;
@@ -140,7 +140,7 @@ impl FaultPlanner {
         let is_target =
             |seen: &&&Seen| crashes && can_crash(&seen.class.node) && seen.class.op.is_crash_point();
         let classes: Vec<Seen> = seen.iter().filter(is_target).map(|seen| (*seen).clone()).collect();
-        exhaustive &= !crashes || classes.iter().map(|seen| seen.count).sum::<u64>() == sites.len() as u64;
+        exhaustive &= classes.iter().map(|seen| seen.count).sum::<u64>() == sites.len() as u64;
         let foreseen = claimed.into_iter().map(|(_, state)| state).collect();
         let agenda = queues.interleaved(&mut Dice::new(seed));
         Self { agenda, classes, faults: allowed.faults.clone(), foreseen, exhaustive, repeatable: true }
@@ -166,7 +166,7 @@ impl FaultPlanner {
 
     /// A crash anywhere, if crashes are allowed. Half of them come just before a sync.
     pub fn any_crash(&self, dice: &mut Dice) -> Option<Rule> {
-        let syncs: Vec<&Seen> = self.classes.iter().filter(|seen| seen.class.op == Op::Fsync).collect();
+        let syncs: Vec<&Seen> = self.classes.iter().filter(|seen| seen.class.op.ends_risk()).collect();
         let pool = if syncs.is_empty() || dice.chance(0.5) { self.classes.iter().collect() } else { syncs };
         let Seen { class, count } = pool.get(dice.below(pool.len() as u64) as usize)?;
         let cuts = self.faults.contains(&Fault::PowerLoss)
@@ -225,7 +225,7 @@ impl<'a> Queues<'a> {
             let mut time = -urgency;
             for (_, nth, rule) in queue {
                 // The point before a second write is the one just after the first.
-                let is_edge = matches!(class.op, Op::Fsync | Op::End) || (class.op == Op::Write && nth <= 2);
+                let is_edge = class.op.ends_risk() || (class.op == Op::Write && nth <= 2);
                 time += if is_edge { 1.0 } else { TURN_AT_CHANGE };
                 timed.push((time, rule));
             }

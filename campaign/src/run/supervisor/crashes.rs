@@ -89,7 +89,12 @@ impl Supervisor<'_> {
             let losses = self.stage.apply(*place, verb, timing);
             // Or a script that asked for this would be blamed for failing.
             let losses = losses.inspect_err(|error| self.mishap = Some(format!("{error:#}")))?;
-            accounts.push(Account { node: self.stage.places[*place].name.clone(), verb, losses });
+            accounts.push(Account {
+                node: self.stage.places[*place].name.clone(),
+                verb,
+                losses,
+                caveat: None,
+            });
         }
         if verb.crash().is_some() {
             self.crashes.extend(accounts.iter().cloned());
