@@ -15,8 +15,10 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::{Pid, gettid};
 use procfs::process::Process;
 
-/// How often the rate is measured, and so the longest that a visit can stall a request.
+/// How often the rate is measured.
 const TICK: Duration = Duration::from_millis(2);
+/// What a visit has gained lets it stall for at most this many ticks.
+const MOST_CREDIT: f64 = 5.0;
 /// After a visit in vain, the next comes twice as much later, up to this.
 const LONGEST_PAUSE: Duration = Duration::from_millis(512);
 /// The watcher looks after each so many requests, and stays while there are this many a second.
@@ -71,26 +73,27 @@ impl Companion {
         (self.requests.load(Relaxed) - before) as f64 / started.elapsed().as_secs_f64()
     }
 
-    /// Returns for how many ticks the rate stayed above `rate_to_beat`.
-    fn visit(&self, home: CpuSet, rate_to_beat: f64) -> Option<usize> {
+    /// Stays until it has lost what it gained over `rate_to_beat`. Returns whether that took a while.
+    fn visit(&self, home: CpuSet, rate_to_beat: f64) -> bool {
+        let home = self.home.get_or_init(|| home);
+        // The first tick includes the move.
+        let (mut credit, mut behind, mut ticks) = (rate_to_beat / 2.0, true, 0);
+        while credit > 0.0 && (!behind || self.join_caller(home).is_some()) && self.is_visiting() {
+            let gain = self.rate() - rate_to_beat;
+            (credit, behind, ticks) =
+                ((credit + gain).min(MOST_CREDIT * rate_to_beat), gain < 0.0, ticks + 1);
+        }
+        self.go_home();
+        ticks > MOST_CREDIT as u32
+    }
+
+    fn join_caller(&self, home: &CpuSet) -> Option<()> {
         let caller = Process::new(self.caller.load(Relaxed) as i32).ok()?;
         let core = caller.task_main_thread().ok()?.stat().ok()?.processor? as usize;
         let mut cores = CpuSet::new();
-        self.home
-            .get_or_init(|| home)
-            .is_set(core)
-            .ok()
-            .filter(|allowed| *allowed)
-            .and_then(|_| cores.set(core).ok())?;
-
+        home.is_set(core).ok().filter(|allowed| *allowed).and_then(|_| cores.set(core).ok())?;
         self.settle(&cores, libc::SCHED_IDLE);
-        // The first tick includes the move.
-        let moved = self.rate() > 0.0;
-        let ticks = std::iter::repeat_with(|| self.rate())
-            .take_while(|rate| moved && self.is_visiting() && *rate >= rate_to_beat)
-            .count();
-        self.go_home();
-        Some(ticks)
+        Some(())
     }
 
     fn settle(&self, cores: &CpuSet, policy: i32) {
@@ -113,7 +116,7 @@ fn watch(companion: &Weak<Companion>) -> Option<()> {
         thread::park();
         let companion = companion.upgrade()?;
         let apart = companion.rate();
-        if apart >= BUSY && companion.visit(home, apart * WORTHWHILE).is_some_and(|ticks| ticks > 1) {
+        if apart >= BUSY && companion.visit(home, apart * WORTHWHILE) {
             pause = TICK;
         } else {
             thread::sleep(pause);

@@ -114,9 +114,9 @@ pub fn creating<T>(owner: Owner, mask: Mode, create: impl FnOnce() -> Result<T>)
     // The umask is shared between threads until they part ways.
     unshare(CloneFlags::CLONE_FS)?;
     let own_mask = umask(mask);
-    let own_gid = setfsgid(Gid::from_raw(owner.gid));
+    let own_gid = (owner.gid != Gid::effective().as_raw()).then(|| setfsgid(Gid::from_raw(owner.gid)));
     let result = if owner.uid == Uid::effective().as_raw() { create() } else { as_user(owner.uid, create) };
-    setfsgid(own_gid);
+    own_gid.map(setfsgid);
     umask(own_mask);
     result
 }

@@ -232,3 +232,29 @@ fn unmounting_ends_the_inspector() {
     lab.sh("umount mount").succeeds();
     inspector.wait().succeeds().says("saw no events; seed 5");
 }
+
+#[test]
+fn the_inspector_joins_a_busy_caller_and_leaves_again() {
+    let lab = Lab::new();
+    let inspector = mount(&lab, "--policy dumb");
+    let worker = procfs::process::Process::new(children(inspector.pid())[0]).unwrap();
+    let is_visiting = || {
+        worker
+            .tasks()
+            .unwrap()
+            .flatten()
+            .any(|task| task.stat().is_ok_and(|stat| stat.policy == Some(libc::SCHED_IDLE as u32)))
+    };
+    let writer = lab.start("dd if=/dev/zero of=mount/f bs=1 status=none");
+    eventually("it joins the caller", is_visiting);
+    writer.stop(Signal::SIGKILL);
+    let cores = worker.status().unwrap().cpus_allowed;
+    eventually("it is as it was", || {
+        !is_visiting()
+            && worker
+                .tasks()
+                .unwrap()
+                .flatten()
+                .all(|task| task.status().is_ok_and(|status| status.cpus_allowed == cores))
+    });
+}
