@@ -282,6 +282,20 @@ fn deleted_files_that_a_cut_could_bring_back_never_fill_the_disk() {
 }
 
 #[test]
+fn past_a_limit_the_latest_deletions_can_still_be_lost() {
+    let lab = Lab::new();
+    let script = "seq 300 | xargs rm; nmz ctl power-loss | tail -1; ls | sort -n | sed -n '1p;$p'";
+    lab.write("script.sh", script);
+    let run = "nmz-fs run --policy dumb --dir . -- sh ../script.sh";
+    let out = lab.sh(&format!("mkdir d; cd d; seq 300 | xargs touch; ulimit -n 400; {run}")).succeeds().out;
+    let [note, first, last] = out.lines().collect::<Vec<_>>()[..] else { panic!("{out}") };
+    assert!(
+        note.contains("written back") && (150..250).contains(&first.parse().unwrap()) && last == "300",
+        "{out}"
+    );
+}
+
+#[test]
 fn a_file_that_is_overwritten_again_and_again_still_goes_back_to_its_synced_state() {
     let lab = Lab::new();
     let _mount = mount(&lab, "--policy dumb");

@@ -180,8 +180,13 @@ impl Journal {
     pub fn commit_through(&mut self, file: Id, its_last_change: Tick) -> Vec<Entry> {
         let its_last_entry = self.involved.get(&file).copied().unwrap_or(0);
         self.committed = self.committed.max(its_last_change).max(its_last_entry);
-        let count = self.entries.partition_point(|entry| entry.tick <= self.committed);
-        let durable = self.entries.drain(..count).collect();
+        self.commit_oldest(self.entries.partition_point(|entry| entry.tick <= self.committed))
+    }
+
+    /// Either model allows this at any time.
+    pub fn commit_oldest(&mut self, count: usize) -> Vec<Entry> {
+        let durable: Vec<Entry> = self.entries.drain(..count.min(self.entries.len())).collect();
+        self.committed = self.committed.max(durable.last().map_or(0, |entry| entry.tick));
         self.forget_idle_inodes();
         durable
     }

@@ -37,8 +37,9 @@ use crate::sys;
 pub const SECTOR: u64 = 512;
 /// What the kernel writes back at once.
 const PAGE: u64 = 4096;
-/// Past this many unsynced files and names, all is written back, as a kernel would long have done.
+/// Past this many unsynced files and names, the oldest are written back, as a kernel would long have done.
 const MOST_TRACKED: usize = 100_000;
+const COMMITTED_AT_ONCE: usize = 32;
 /// Histories move to the spill file once they take this much memory between them.
 const MOST_BUFFERED: usize = 32 << 20;
 const LARGEST_BATCH: usize = 256 << 10;
@@ -179,13 +180,22 @@ impl Unsynced {
     }
 
     fn keep_within_limits(&mut self) {
-        if self.journal.len() + self.histories.len() > MOST_TRACKED
+        while self.is_over_limit() {
+            if self.spill.is_full() || self.journal.len() == 0 {
+                return self.overflow();
+            }
+            // The latest changes are the ones that a cut should still be able to lose.
+            let oldest = self.journal.commit_oldest(COMMITTED_AT_ONCE);
+            self.release(oldest);
+            self.overflowed = true;
+        }
+    }
+
+    fn is_over_limit(&self) -> bool {
+        self.journal.len() + self.histories.len() > MOST_TRACKED
             || self.spill.is_full()
             || self.deleted_bytes > self.most_deleted_bytes
             || (!self.deleted.is_empty() && !descriptors::suffice_for(self.deleted.len()))
-        {
-            self.overflow();
-        }
     }
 
     pub fn overflow(&mut self) {
