@@ -71,7 +71,7 @@ impl Disk {
     pub fn foresee(&self, keep: Keep, timing: Timing) -> Option<u64> {
         let unsynced = &mut self.volume.lock().unsynced;
         let is_quick = keep.shape == Shape::All || unsynced.is_small();
-        is_quick.then(|| unsynced.fingerprint_after(Cut { keep, timing }).ok()).flatten()
+        is_quick.then(|| unsynced.foresee(Cut { keep, timing }, |_| ()).ok()).flatten()
     }
 
     pub(crate) fn fail_sync(&self, inode: &Inode, errno: Errno) {

@@ -9,7 +9,7 @@ fn after_first(script: &str) -> String {
     format!("mkdir first 2>/dev/null && exit; {script}")
 }
 
-fn run_scenario(lab: &Lab, options: &str, scenario: &str) -> Ended {
+pub fn run_scenario(lab: &Lab, options: &str, scenario: &str) -> Ended {
     lab.write("nmz.toml", scenario);
     lab.sh(&format!("nmz run {options} ."))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use crate::campaigns::run_scenario;
 use crate::support::{Ended, Lab};
 
 /// Runs `script` and `check` in the inspected folder. $ACK is a file outside it.
@@ -12,11 +13,6 @@ fn search(lab: &Lab, options: &str, script: &str, check: &str) -> Ended {
         lab.write(name, &format!("LAB=$PWD ACK=$NMZ_WORKING_DIR/ack; cd $NMZ_DATA\n{text}\n"));
     }
     lab.sh(&format!("nmz run --json {options} --check 'sh check.sh' -- sh script.sh"))
-}
-
-fn scenario(lab: &Lab, options: &str, text: &str) -> Ended {
-    lab.write("nmz.toml", text);
-    lab.sh(&format!("nmz run {options} ."))
 }
 
 const OLD: &str = "echo old >f; sync f .";
@@ -144,8 +140,8 @@ fn the_original_of_a_copied_folder_is_durable_and_never_changes() {
 
     let text = "faults = ['power-loss']\ndirs = ['state']\nworkload = 'echo new >>state/f'\ncheck = 'grep new state/f'
         [[node]]\nname = 'db'\ncommand = 'sleep 600'";
-    scenario(&lab, "", text).exits(1).says("db: 1 change lost");
-    scenario(&lab, "", &format!("{text}\ncount = 2")).exits(2).says("keep each node's data in $NMZ_DATA");
+    run_scenario(&lab, "", text).exits(1).says("db: 1 change lost");
+    run_scenario(&lab, "", &format!("{text}\ncount = 2")).exits(2).says("keep each node's data in $NMZ_DATA");
 }
 
 #[test]
@@ -161,7 +157,7 @@ fn a_node_is_killed_with_its_children_and_comes_back_before_the_check() {
         init = "echo init >$NMZ_DATA/log"
         command = "setsid sleep 600 & echo start >>$NMZ_DATA/log; wc -l <$NMZ_DATA/log >$NMZ_WORKING_DIR/$NMZ_NODE; until [ $(cat /proc/$!/comm) = sleep ]; do :; done; echo up; wait"
         ready = { log = "up" }"#;
-    scenario(&lab, "--runs 1", text).succeeds();
+    run_scenario(&lab, "--runs 1", text).succeeds();
     assert_eq!(lab.read("starts"), "3 2 3\n");
     assert!(
         lab.read(".nmz/runs/1/workload.log")
@@ -182,8 +178,8 @@ fn a_node_that_a_torn_first_write_keeps_from_starting_fails_only_with_boot_fault
             [ -s f ] || head -c 16384 /dev/zero | dd of=f bs=16k iflag=fullblock conv=fsync status=none
             [ $(wc -c <f) = 16384 ] && echo up && exec sleep 600"""
         ready = { log = "up" }"#;
-    scenario(&lab, "--runs 20", text).succeeds();
-    scenario(&lab, "--runs 20", &format!("boot_faults = true\n{text}"))
+    run_scenario(&lab, "--runs 20", text).succeeds();
+    run_scenario(&lab, "--runs 20", &format!("boot_faults = true\n{text}"))
         .exits(1)
         .says("db exited 1 after a power cut")
         .says("a torn write");
@@ -223,7 +219,7 @@ fn a_server_gets_its_port_back_after_a_power_cut() {
         command = """perl -MIO::Socket -e '$| = 1; $s = IO::Socket::INET->new(LocalPort => 7000, Listen => 1) or die $!;
             print "up\\n"; close $s->accept while 1'"""
         ready = { log = "up" }"#;
-    scenario(&lab, "--runs 1", text).succeeds();
+    run_scenario(&lab, "--runs 1", text).succeeds();
     assert!(lab.read(".nmz/runs/1/db.log").ends_with("power cut]\nup\n"));
 }
 

@@ -66,12 +66,8 @@ impl Unsynced {
 
     /// What a cut would lose.
     pub fn preview(&mut self, cut: Cut) -> io::Result<Losses> {
-        let mut losses = Losses {
-            fingerprint: self.fingerprint_after(cut)?,
-            overflowed: self.overflowed,
-            ..Losses::default()
-        };
-        self.walk(cut, |step| losses.add(&step))?;
+        let mut losses = Losses { overflowed: self.overflowed, ..Losses::default() };
+        losses.fingerprint = self.foresee(cut, |step| losses.add(step))?;
         Ok(losses.in_order())
     }
 
@@ -90,13 +86,14 @@ impl Unsynced {
         sectors.is_some_and(|sectors| sectors + 8 * (self.journal.len() + self.histories.len()) as u64 <= FEW)
     }
 
-    /// Names the state that a cut would leave. It is equal for cuts that keep the same changes, even
-    /// at different times and in different runs.
-    pub fn fingerprint_after(&mut self, cut: Cut) -> io::Result<u64> {
+    /// Shows `visit` what a cut would lose, and names the state that it would leave. The name is equal
+    /// for cuts that keep the same changes, even at different times and in different runs.
+    pub fn foresee(&mut self, cut: Cut, mut visit: impl FnMut(&Step<'_>)) -> io::Result<u64> {
         let durable = self.journal.settle();
         self.release(durable);
         let (mut fingerprint, mut file_size) = (self.fingerprint, 0);
         self.walk(cut, |step| {
+            visit(&step);
             let (whole, left) = match step {
                 Step::File { size, .. } => return file_size = size,
                 Step::Entry(entry) => (entry.mark(), 0),

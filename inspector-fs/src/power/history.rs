@@ -190,7 +190,7 @@ impl History {
         self.last_tick
     }
 
-    /// How many changes there are, and how many sectors they cover, while that is cheap to tell.
+    /// Its changes and the sectors that they cover, added up. `None` once some have been spilled.
     pub fn sectors(&self) -> Option<u64> {
         let writes = self.recent.changes.iter().filter(|change| !change.reshapes());
         let sectors = writes.map(|change| (change.end - change.start) / super::SECTOR).sum::<u64>();
