@@ -53,14 +53,20 @@ impl Agenda {
         let with_timing = next.is_none();
         let fault = next.or_else(|| self.faults.any_crash(&mut Dice::new(!job.seed)));
 
-        // A bare command is cut off at the latest as it exits.
-        let backstop = fault.iter().filter(|fault| job.scenario.is_bare() && fault.when.op != Some(Op::End));
-        let at_end = Trigger { op: Some(Op::End), ..Trigger::default() };
-        let backstop = backstop.filter_map(Rule::as_crash).next().map(|crash| Rule::crash(at_end, crash));
-        job.scenario.rules.extend(fault.into_iter().chain(backstop));
+        if let Some(fault) = fault {
+            // A bare command is cut off at the latest as it exits.
+            let needs_backstop = job.scenario.is_bare() && fault.when.op != Some(Op::End);
+            let at_end = Trigger { op: Some(Op::End), ..Trigger::default() };
+            let backstop =
+                fault.as_crash().filter(|_| needs_backstop).map(|crash| Rule::crash(at_end, crash));
+            job.scenario.rules.push(fault);
+            job.scenario.rules.extend(backstop);
+        }
         if let Some(timing) = &mut self.timing {
             job.policy = Choice::Dumb;
-            job.scenario.rules.extend(with_timing.then(|| timing.propose(job.seed)).into_iter().flatten());
+            if with_timing {
+                job.scenario.rules.extend(timing.propose(job.seed));
+            }
         }
     }
 }

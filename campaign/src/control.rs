@@ -8,7 +8,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 use std::{io, thread};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use inspector_fs::{Disk, Losses, Timing};
 use nix::fcntl::OFlag;
 use nix::sys::socket::{getsockopt, sockopt};
@@ -73,6 +73,9 @@ impl Verb {
 
     /// Does the disk's part.
     pub fn apply(self, disk: &Disk, timing: Timing) -> Result<Losses> {
+        if let (Self::PowerLoss(_), Some(cause)) = (self, disk.hindrance()) {
+            bail!("a power cut could lose synced data: {cause}");
+        }
         let losses = match self {
             Self::PowerLoss(keep) => disk.cut_power(keep, timing),
             Self::Status => disk.unsynced(),

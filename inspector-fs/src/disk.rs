@@ -20,6 +20,7 @@ pub struct Disk {
     pub(crate) volume: Mutex<Volume>,
     pub(crate) notifier: OnceLock<Notifier>,
     pub(crate) hears_sync_calls: AtomicBool,
+    hindrance: OnceLock<String>,
 }
 
 impl Disk {
@@ -28,11 +29,22 @@ impl Disk {
             volume: Mutex::new(volume),
             notifier: OnceLock::new(),
             hears_sync_calls: AtomicBool::new(false),
+            hindrance: OnceLock::new(),
         })
     }
 
     pub(crate) fn inode(&self, number: INodeNo) -> nix::Result<Arc<Inode>> {
         self.volume.lock().tree.get(number)
+    }
+
+    /// Notes why calls of sync(2) cannot be watched.
+    pub fn hinder(&self, cause: &anyhow::Error) {
+        self.hindrance.get_or_init(|| format!("{cause:#}"));
+    }
+
+    /// Why a cut must be refused, if it must.
+    pub fn hindrance(&self) -> Option<&String> {
+        self.hindrance.get()
     }
 
     pub fn cut_power(&self, keep: Keep, timing: Timing) -> io::Result<Losses> {

@@ -91,21 +91,16 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
 struct Switch {
     node: String,
     disk: Arc<Disk>,
-    /// Why a cut must be refused, if it must.
-    hindrance: Option<String>,
     /// Calls of sync(2) go unnoticed, and cuts are made all the same.
     is_deaf: bool,
 }
 
 impl Switch {
     fn new(session: &Session, mount: &Mount) -> Self {
-        Self { node: session.node.clone(), disk: Arc::clone(mount.disk()), hindrance: None, is_deaf: false }
+        Self { node: session.node.clone(), disk: Arc::clone(mount.disk()), is_deaf: false }
     }
 
     fn throw(&self, verb: Verb, timing: Timing) -> Result<Account> {
-        if let (Verb::PowerLoss(_), Some(cause)) = (verb, &self.hindrance) {
-            bail!("a power cut could lose synced data: {cause}");
-        }
         let losses = verb.apply(&self.disk, timing)?;
         let caveat = (self.is_deaf && !losses.listed.is_empty()).then(|| DEAF.to_owned());
         Ok(Account { node: self.node.clone(), verb, losses, caveat })
@@ -169,8 +164,10 @@ fn run(session: &mut Session, dir: &Path, options: &DiskOptions, command: &[OsSt
         caller.into_iter().for_each(&gate);
         disk.sync();
     });
-    let hindrance = watching.err().map(|error| format!("{error:#}"));
-    let switch = Switch { hindrance, ..Switch::new(session, &mount) };
+    if let Err(cause) = watching {
+        mount.disk().hinder(&cause);
+    }
+    let switch = Switch::new(session, &mount);
     switch.clone().offer_to_ctl(session, &mount)?;
 
     let crashed = Rc::clone(&mount);

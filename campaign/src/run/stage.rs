@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use inspector_fs::{Disk, Losses, Mount, Ownership, Timing};
 use inspector_net::Traffic;
 use nix::sys::statvfs::statvfs;
@@ -55,8 +55,6 @@ pub struct Stage<'a> {
     pub places: Vec<Place>,
     /// Each with its place.
     mounts: Vec<(usize, Mount)>,
-    /// Why calls of sync(2) go unnoticed, if they do.
-    blind_to_syncs: Option<String>,
     packets: Option<inspector_net::Inspector>,
     threads: Vec<inspector_proc::Inspector>,
 }
@@ -71,7 +69,6 @@ impl<'a> Stage<'a> {
             launcher,
             places,
             mounts: Vec::new(),
-            blind_to_syncs: None,
             packets: None,
             threads: Vec::new(),
         };
@@ -79,7 +76,7 @@ impl<'a> Stage<'a> {
             stage.name_hosts()?;
         }
         if stage.reboots() {
-            for place in stage.places.iter().filter(|place| job.scenario.can_crash(&place.name)) {
+            for (_, place) in stage.crashable() {
                 place.visit(connections::skip_time_wait)?.context("cannot switch TIME_WAIT off")?;
             }
         }
@@ -88,14 +85,21 @@ impl<'a> Stage<'a> {
         }
         // Last, because a folder that is covered could hold what the steps above execute.
         stage.make_folders()?;
-        if job.scenario.inspects(Layer::Fs) {
-            stage.blind_to_syncs = stage.watch_syncs().err().map(|error| format!("{error:#}"));
+        if job.scenario.inspects(Layer::Fs)
+            && let Err(cause) = stage.watch_syncs()
+        {
+            stage.mounts.iter().for_each(|(_, mount)| mount.disk().hinder(&cause));
         }
         Ok(stage)
     }
 
     pub fn client(&self) -> usize {
         self.places.len() - 1
+    }
+
+    /// The places that can crash, each with its index.
+    pub fn crashable(&self) -> impl Iterator<Item = (usize, &Place)> {
+        self.places.iter().enumerate().filter(|(_, place)| self.job.scenario.can_crash(&place.name))
     }
 
     fn name_hosts(&self) -> Result<()> {
@@ -130,7 +134,7 @@ impl<'a> Stage<'a> {
     fn make_folders(&mut self) -> Result<()> {
         let scenario = &self.job.scenario;
         self.launcher.make_folder(&self.scratch.join("work"))?;
-        // Each entry is the backing folder, the place where it shows, its place and its paths' prefix.
+        // Each entry is the backing folder, its mount point, its owner's place and its paths' prefix.
         let mut folders = Vec::new();
         for (index, place) in self.places.iter().enumerate() {
             if let Some((_, data)) = &place.data {
@@ -238,9 +242,6 @@ impl<'a> Stage<'a> {
 
     pub fn apply(&self, place: usize, verb: Verb, timing: Timing) -> Result<Losses> {
         ensure!(verb == Verb::Kill || !self.mounts.is_empty(), "files are not inspected; add fs to `only`");
-        if let (Verb::PowerLoss(_), Some(cause)) = (verb, &self.blind_to_syncs) {
-            bail!("a power cut could lose synced data: {cause}");
-        }
         let add = |losses: Losses, disk: &Arc<Disk>| verb.apply(disk, timing).map(|more| losses.and(more));
         let losses = self.disks_of(place).try_fold(Losses::default(), add)?;
         ensure!(losses.failures.is_empty(), "the power cut could not undo {}", losses.failures.join("; "));

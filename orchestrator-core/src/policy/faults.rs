@@ -1,6 +1,6 @@
 //! The search for crash points and failing operations.
 //!
-//! The undisturbed run stops at each change and each sync, and notes there which states a crash could
+//! The undisturbed run notes at each change and each sync which states a crash could
 //! leave on the disk. Many points can leave the same state. The latest is the one to try, since by
 //! then the program has promised the most. So every state gets one run, and most of them fall just
 //! before a sync or at the end.

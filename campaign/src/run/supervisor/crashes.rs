@@ -31,17 +31,13 @@ impl Supervisor<'_> {
     }
 
     fn crashable(&self, node: &str) -> Option<usize> {
-        self.stage
-            .places
-            .iter()
-            .position(|place| place.name == node)
-            .filter(|_| self.scenario.can_crash(node))
+        self.stage.crashable().find(|(_, place)| place.name == node).map(|(index, _)| index)
     }
 
     /// Gives rules their chance to strike once the workload is over.
     pub(super) fn announce_end(&mut self) -> Result<(), Stop> {
         self.workload_ended = true;
-        for place in self.stage.places.iter().filter(|place| self.scenario.can_crash(&place.name)) {
+        for (_, place) in self.stage.crashable() {
             self.core
                 .submit(&Event { node: &place.name, op: Op::End, target: "", detail: Detail::End })
                 .then(drop);
@@ -103,8 +99,7 @@ impl Supervisor<'_> {
     }
 
     pub(super) fn obey(&mut self, Request { verb, nodes }: Request) -> Result<Vec<Account>> {
-        let all: Vec<&str> = self.stage.places.iter().map(|place| &*place.name).collect();
-        let all: Vec<&str> = all.into_iter().filter(|node| self.scenario.can_crash(node)).collect();
+        let all: Vec<&str> = self.stage.crashable().map(|(_, place)| &*place.name).collect();
         let named = if nodes.is_empty() { all.clone() } else { nodes.iter().map(String::as_str).collect() };
         let find = |node| {
             self.crashable(node).ok_or_else(|| anyhow!("no node `{node}`; there are: {}", all.join(", ")))

@@ -120,8 +120,7 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
         drop(requests.send(Message::Control(request, answer)));
         answered.recv().context("the run is over")?
     })?;
-    for (index, place) in stage.places.iter().enumerate().filter(|(_, place)| scenario.can_crash(&place.name))
-    {
+    for (index, place) in stage.crashable() {
         survey.lock().disks.insert(place.name.clone(), stage.disks_of(index).cloned().collect());
     }
     let mut supervisor = Supervisor {
