@@ -3,7 +3,7 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-PATH=$HOME/.cargo/bin:$PATH:/usr/sbin:/sbin:$target/tools/usr/bin
+PATH=$HOME/.cargo/bin:$PATH:/usr/sbin:/sbin:$target/tools/usr/bin:$target/tools/usr/sbin
 
 # Goes before a command that needs root.
 as_root=()
@@ -15,10 +15,11 @@ update_package_lists() {
 }
 
 # need PROGRAM:PACKAGE... installs the Debian package of each program that is missing.
+# A library is named by the absolute path of one of its files.
 need() {
     local pair missing=()
     for pair in "$@"; do
-        command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+        command -v "${pair%:*}" >/dev/null || [[ $pair = /* && -e ${pair%:*} ]] || missing+=("${pair#*:}")
     done
     [ ${#missing[@]} -gt 0 ] || return 0
     echo "installing ${missing[*]}" >&2
@@ -50,6 +51,13 @@ need_servers() {
     version=$(psql --version | sed 's/[^0-9]*\([0-9]*\).*/\1/')
     PATH=$PATH:/usr/lib/postgresql/$version/bin:$target/tools/usr/lib/postgresql/$version/bin
     unpack initdb "postgresql-$version"
+}
+
+# What the cluster examples need beyond need_servers. ZooKeeper's library holds its server, but no service.
+need_clusters() {
+    need /usr/bin/python3:python3 /usr/lib/python3/dist-packages/kazoo:python3-kazoo \
+        java:default-jre-headless /usr/share/java/zookeeper.jar:libzookeeper-java
+    unpack nats-server nats-server
 }
 
 # Debian's own Rust is older than the code needs.
