@@ -31,13 +31,13 @@ impl PolicyOptions {
         self.seed.or(from_file).unwrap_or_else(|| fastrand::u32(..).into())
     }
 
-    pub fn choice(&self) -> Result<Choice> {
+    pub fn choice(&self, from_file: Option<Name>) -> Result<Choice> {
         let random = |default| Choice::Random {
             delay: self.delay.unwrap_or(default),
             fault_rate: self.fault_rate.unwrap_or(0.0),
         };
         let tuned = self.delay.is_some() || self.fault_rate.is_some();
-        Ok(match self.policy {
+        Ok(match self.policy.or(from_file.filter(|_| !tuned)) {
             Some(Name::Random) => random(Delay::DEFAULT),
             None if tuned => random(Delay::NONE),
             Some(other) if tuned => {

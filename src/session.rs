@@ -10,7 +10,9 @@ use crossbeam_channel::{Receiver, Sender};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use orchestrator_core::policy::Allowed;
-use orchestrator_core::{Crash, Fault, Local, Orchestrator, Order, Remote, Scheduler};
+use orchestrator_core::{
+    Action, Blow, Fault, Local, Names, Orchestrator, Order, Remote, Scheduler, Span, Strike,
+};
 use sandbox::privileges::{self, Ability};
 use sandbox::{Launcher, Network, Received, Signals};
 
@@ -28,8 +30,12 @@ pub struct Session {
     pub orchestrator: Arc<dyn Orchestrator>,
     pub launcher: Launcher,
     pub node: String,
-    /// Carries out the rules that kill the command or cut its power.
-    pub on_crash: Box<dyn Fn(Crash)>,
+    /// Carries out strikes, and lifts outages.
+    pub on_order: Box<dyn Fn(Order)>,
+    /// Whether a datagram may have to be duplicated.
+    pub duplicates: bool,
+    /// The orchestrator, if it is in this process.
+    local: Option<Arc<Local>>,
     inbox: Receiver<Message>,
     post: Sender<Message>,
 }
@@ -49,12 +55,23 @@ pub fn inspect(
     scope: Scope,
     work: impl FnOnce(&mut Session) -> Result<u8>,
 ) -> Result<u8> {
-    let can_crash = matches!((ability, &scope), (Ability::Files, Scope::Private(_)));
+    let can_strike = |strike: &Strike| match &strike.blow {
+        Blow::Crash(_) => {
+            matches!((ability, &scope, strike.span), (Ability::Files, Scope::Private(_), Span::Instant))
+        }
+        Blow::Partition { from, .. } => {
+            ability == Ability::Network
+                && strike.on.is_some()
+                && !strike.on.iter().chain(from).any(Names::has_group)
+        }
+        Blow::Heal => ability == Ability::Network,
+        Blow::Pause | Blow::Resume => false,
+    };
     let worker = |signals: Result<Signals>| {
         let node = options.entity.unwrap_or_else(|| default_node.to_owned());
         let session = signals.and_then(|signals| match &options.orchestrator {
-            Some(socket) => Session::start(signals, node, |_| connect(socket)),
-            None => Session::local(signals, node, &options.core, can_crash),
+            Some(socket) => Session::start(signals, node, connect(socket)?, crossbeam_channel::unbounded()),
+            None => Session::local(signals, node, &options.core, can_strike),
         });
         exit_code(session.and_then(|session| session.conduct(work)))
     };
@@ -83,35 +100,42 @@ fn connect(socket: &std::path::Path) -> Result<Arc<dyn Orchestrator>> {
 }
 
 impl Session {
-    pub fn local(signals: Signals, node: String, options: &CoreOptions, can_crash: bool) -> Result<Self> {
+    pub fn local(
+        signals: Signals,
+        node: String,
+        options: &CoreOptions,
+        can_strike: impl Fn(&Strike) -> bool,
+    ) -> Result<Self> {
         let rules = options.rules.as_deref().map(read_rules).transpose()?.unwrap_or_default();
-        if let Some(rule) = rules.iter().find(|rule| !can_crash && rule.as_crash().is_some()) {
-            bail!("only `nmz run` and `nmz-fs run` can crash a program, so this rule cannot apply: {rule}");
+        for rule in &rules {
+            ensure!(
+                rule.as_strike().is_none_or(|strike| can_strike(&strike))
+                    && rule.triggers().all(|trigger| trigger.while_unsynced.is_none()),
+                "this rule needs `nmz run`: {rule}. Besides, `nmz-fs run` can crash its command for good, and \
+                 nmz-net can part the processes or addresses that `on` names"
+            );
         }
-        let policy =
-            options.policy.choice()?.build(Allowed { faults: Fault::ALL.to_vec(), during_boot: true });
-        let scheduler = Scheduler::new(options.policy.seed(None), policy, rules);
-        Self::start(signals, node, |post| {
-            Ok(Arc::new(Local::start(scheduler, move |order| drop(post.send(Message::Order(order))))))
-        })
+        let duplicates = rules.iter().any(|rule| rule.action == Action::Duplicate);
+        let allowed = Allowed { faults: vec![Fault::Drop, Fault::IoError], during_boot: true };
+        let scheduler =
+            Scheduler::new(options.policy.seed(None), options.policy.choice(None)?.build(allowed), rules);
+        let (post, inbox) = crossbeam_channel::unbounded();
+        let orders = post.clone();
+        let local = Arc::new(Local::start(scheduler, move |order| drop(orders.send(Message::Order(order)))));
+        let session = Self::start(signals, node, local.clone(), (post, inbox))?;
+        Ok(Self { duplicates, local: Some(local), ..session })
     }
 
     fn start(
         signals: Signals,
         node: String,
-        orchestrator: impl FnOnce(Sender<Message>) -> Result<Arc<dyn Orchestrator>>,
+        orchestrator: Arc<dyn Orchestrator>,
+        (post, inbox): (Sender<Message>, Receiver<Message>),
     ) -> Result<Self> {
-        let (post, inbox) = crossbeam_channel::unbounded();
         let signal_post = post.clone();
         signals.watch(move |received| drop(signal_post.send(Message::Signal(received))));
-        Ok(Self {
-            orchestrator: orchestrator(post.clone())?,
-            launcher: Launcher::new()?,
-            node,
-            on_crash: Box::new(drop),
-            inbox,
-            post,
-        })
+        let (launcher, on_order) = (Launcher::new()?, Box::new(drop));
+        Ok(Self { orchestrator, launcher, node, on_order, duplicates: true, local: None, inbox, post })
     }
 
     /// Does `work`, and then says what was seen and done.
@@ -168,8 +192,9 @@ impl Session {
             match self.inbox.recv().ok()? {
                 Message::Signal(received) => return Some(received),
                 Message::Ended => return None,
-                Message::Order(Order::Crash { crash, .. }) => (self.on_crash)(crash),
-                Message::Order(Order::Survey { .. } | Order::Excuse { .. }) => {}
+                Message::Order(Order::Release(ticket)) => {
+                    self.local.iter().for_each(|local| local.release(ticket))
+                }
                 Message::Order(Order::Shell(script)) => {
                     let mut command = Launcher::shell(script);
                     command.stdin(Stdio::null());
@@ -177,6 +202,7 @@ impl Session {
                         log::warn!("a rule's shell command did not start: {error:#}");
                     }
                 }
+                Message::Order(order) => (self.on_order)(order),
             }
         }
     }

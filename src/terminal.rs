@@ -62,9 +62,13 @@ impl Observer for Progress {
     }
 }
 
-/// The program's output, with the control characters that could drive a terminal made harmless.
+/// A line of the program's, without the control characters that could drive a terminal.
+pub fn harmless(line: &str) -> String {
+    line.replace(|c: char| c.is_control() && c != '\t', "·")
+}
+
 fn quote(log: &Log) -> String {
-    let lines = log.text.lines().map(|line| line.replace(|c: char| c.is_control() && c != '\t', "·"));
+    let lines = log.text.lines().map(harmless);
     lines.fold(format!("  {}.log ends:\n", log.name), |text, line| text + "    " + &line + "\n")
 }
 
@@ -106,17 +110,22 @@ pub fn describe(summary: &Summary, scenario: &Scenario, mode: Mode, seed: u64) -
 fn describe_finding(text: &mut String, finding: &Finding, failed: bool) -> fmt::Result {
     let (rules, total) = &finding.rules;
     if failed {
-        writeln!(
-            text,
-            "  {}",
-            if rules.is_empty() { "nothing was disturbed in this run" } else { "what nmz did:" }
-        )?;
+        if !rules.is_empty() {
+            writeln!(text, "  what nmz did:")?;
+        } else if finding.faults.is_empty() {
+            writeln!(text, "  nothing was disturbed in this run")?;
+        }
         for (number, rule) in (1..).zip(rules) {
             writeln!(text, "    {number}. {rule}")?;
         }
         if *total > rules.len() {
             writeln!(text, "    and {} more", total - rules.len())?;
         }
+    }
+    // One crash and its restart are told by the rule.
+    if finding.faults.len() > 2 || rules.is_empty() || rules.iter().any(|rule| rule.on.is_some()) {
+        text.extend(finding.faults.first().map(|_| "  faults.log begins:\n"));
+        finding.faults.iter().try_for_each(|line| writeln!(text, "  {line}"))?;
     }
     let losses: Vec<String> = finding.crashes.iter().flat_map(Account::lines).collect();
     losses.iter().take(SHOWN_LOSSES).try_for_each(|line| writeln!(text, "  {line}"))?;

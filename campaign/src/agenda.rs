@@ -1,6 +1,6 @@
 //! What disturbs each run of a campaign.
 
-use orchestrator_core::policy::{Choice, FaultPlanner, Planner};
+use orchestrator_core::policy::{Cast, Choice, FaultPlanner, OutagePlanner, Planner};
 use orchestrator_core::{Dice, Fault, Layer, Op, Rule, Trigger};
 
 use crate::Scenario;
@@ -8,13 +8,18 @@ use crate::run::{Job, Outcome};
 
 /// Where timing can matter, one run in this many has holds as well as its fault.
 const TIMING_EVERY: u64 = 3;
+/// Each kind of outage gets this many runs for one that has none.
+const RUNS_PER_OUTAGE: u64 = 2;
 
 pub struct Agenda {
     /// `None` unless the policy is `auto`.
     timing: Option<Planner>,
     faults: FaultPlanner,
+    outages: OutagePlanner,
     /// The campaign is about what a check finds after a fault, in a program without messages.
     is_about_faults: bool,
+    /// How many runs were planned with an outage, and how many without.
+    with_outage: u64,
     planned: u64,
 }
 
@@ -24,12 +29,18 @@ impl Agenda {
         let (classes, allowed) = (&first.report.classes, scenario.allowed());
         let faults =
             FaultPlanner::new(classes, &first.sites, &allowed, |node| scenario.can_crash(node), seed);
+        let nodes: Vec<String> =
+            scenario.senders().into_iter().filter(|name| scenario.can_crash(name)).collect();
+        let servers = if scenario.is_bare() { first.servers.clone() } else { nodes.clone() };
+        let cast = Cast { nodes, servers, client: scenario.client().to_owned() };
+        let outages = OutagePlanner::new(classes, first.workload_length, cast, &scenario.faults);
         let is_about_faults = scenario.is_bare()
             && scenario.check.is_some()
-            && scenario.faults.iter().any(|fault| *fault != Fault::Drop)
+            && scenario.faults.iter().any(|fault| fault.is_crash() || *fault == Fault::IoError)
+            && outages.kinds() == 0
             && first.report.tally.events(Layer::Net) == 0;
         let timing = (policy == Choice::Auto).then(|| Planner::new(classes, first.length, allowed));
-        Self { timing, faults, is_about_faults, planned: 0 }
+        Self { timing, faults, outages, is_about_faults, with_outage: 0, planned: 0 }
     }
 
     /// Whether further runs could only repeat earlier ones.
@@ -45,6 +56,25 @@ impl Agenda {
         if job.policy == Choice::Dumb {
             return;
         }
+        let is_outage_due = self.with_outage < (self.planned + 1) * self.outages.kinds() * RUNS_PER_OUTAGE;
+        let with_timing = if is_outage_due { self.plan_outage(job) } else { self.plan_fault(job) };
+        if let Some(timing) = &mut self.timing {
+            job.policy = Choice::Dumb;
+            if with_timing {
+                job.scenario.rules.extend(timing.propose(job.seed));
+            }
+        }
+    }
+
+    /// Returns whether the run should have holds as well.
+    fn plan_outage(&mut self, job: &mut Job) -> bool {
+        self.with_outage += 1;
+        job.scenario.rules.extend(self.outages.propose(!job.seed));
+        self.with_outage.is_multiple_of(TIMING_EVERY)
+    }
+
+    /// Like [`Self::plan_outage`], for one crash or failing operation.
+    fn plan_fault(&mut self, job: &mut Job) -> bool {
         self.planned += 1;
         let timing_matters = !(self.is_about_faults && self.faults.is_repeatable());
         let on_agenda =
@@ -62,11 +92,6 @@ impl Agenda {
             job.scenario.rules.push(fault);
             job.scenario.rules.extend(backstop);
         }
-        if let Some(timing) = &mut self.timing {
-            job.policy = Choice::Dumb;
-            if with_timing {
-                job.scenario.rules.extend(timing.propose(job.seed));
-            }
-        }
+        with_timing
     }
 }

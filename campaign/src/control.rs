@@ -13,7 +13,7 @@ use inspector_fs::{Disk, Losses, Timing};
 use nix::fcntl::OFlag;
 use nix::sys::socket::{getsockopt, sockopt};
 use orchestrator_core::words::count;
-use orchestrator_core::{Crash, Keep};
+use orchestrator_core::{Blow, Crash, Keep, Span};
 use serde::{Deserialize, Serialize};
 
 use crate::wire;
@@ -22,6 +22,7 @@ use crate::wire;
 pub const VARIABLE: &str = "NMZ_CONTROL";
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// What is done to a disk.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Verb {
     PowerLoss(Keep),
@@ -30,9 +31,18 @@ pub enum Verb {
     Status,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Demand {
+    Strike(Blow, Span),
+    Sync,
+    Status,
+    /// Is answered once timed outages have ended and the nodes are ready.
+    Wait,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Request {
-    pub verb: Verb,
+    pub demand: Demand,
     /// None means all.
     pub nodes: Vec<String>,
 }
@@ -45,6 +55,8 @@ pub struct Account {
     pub losses: Losses,
     /// Why the losses may hold more than the program expects.
     pub caveat: Option<String>,
+    /// For the status of a cluster's node: whether it runs, and whom it cannot reach.
+    pub state: Option<String>,
 }
 
 impl Account {
@@ -58,19 +70,12 @@ impl Account {
             0 => format!("{}: nothing {word}", self.node),
             changes => format!("{}: {} {word}:", self.node, count(changes, "change")),
         };
-        [heading].into_iter().chain(self.losses.lines().map(|line| format!("  {line}"))).collect()
+        let state = self.state.iter().map(|state| format!("{}: {state}", self.node));
+        state.chain([heading]).chain(self.losses.lines().map(|line| format!("  {line}"))).collect()
     }
 }
 
 impl Verb {
-    pub fn crash(self) -> Option<Crash> {
-        match self {
-            Self::PowerLoss(keep) => Some(Crash::PowerLoss(keep)),
-            Self::Kill => Some(Crash::Kill),
-            Self::Sync | Self::Status => None,
-        }
-    }
-
     /// Does the disk's part.
     pub fn apply(self, disk: &Disk, timing: Timing) -> Result<Losses> {
         if let (Self::PowerLoss(_), Some(cause)) = (self, disk.hindrance()) {
@@ -114,11 +119,11 @@ fn parse(address: &str) -> io::Result<(Option<File>, SocketAddr)> {
     Ok((Some(folder), address))
 }
 
-/// Gives each request to `handle`, one at a time, on a thread of its own.
+/// Gives each request to `handle`, on a thread of its own.
 pub fn serve(
     address: &str,
-    admits: impl Fn(u32) -> bool + Send + 'static,
-    handle: impl Fn(Request) -> Result<Vec<Account>> + Send + 'static,
+    admits: impl Fn(u32) -> bool + Send + Sync + 'static,
+    handle: impl Fn(Request) -> Result<Vec<Account>> + Send + Sync + 'static,
 ) -> Result<()> {
     let listener = parse(address).and_then(|(_folder, address)| UnixListener::bind_addr(&address));
     let listener = listener.with_context(|| format!("cannot listen for `nmz ctl` on {address}"))?;
@@ -131,8 +136,14 @@ pub fn serve(
         };
         wire::send(&stream, &answer.map_err(|error| format!("{error:#}")))
     };
-    // A client that breaks off harms only itself.
-    thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(converse(stream))));
+    thread::spawn(move || {
+        thread::scope(|scope| {
+            for stream in listener.incoming().flatten() {
+                // A client that breaks off harms only itself.
+                drop(thread::Builder::new().spawn_scoped(scope, || drop(converse(stream))));
+            }
+        });
+    });
     Ok(())
 }
 

@@ -9,9 +9,10 @@ mod search;
 mod summary;
 pub mod toml_file;
 mod trials;
+mod validation;
 mod wire;
 
-pub use run::Log;
+pub use run::{JUDGING_TIME, Log};
 pub use scenario::{CommandLine, Scenario};
 pub use search::{Mode, Options, search};
 pub use summary::{FAILURE_FILE, Finding, Observer, Summary};

@@ -2,7 +2,7 @@
 
 use std::num::{NonZeroU8, NonZeroU16};
 
-use orchestrator_core::Pattern;
+use orchestrator_core::{Group, Pattern};
 use serde::{Deserialize, Serialize};
 
 /// The host on which setup, workload and check run when there are nodes.
@@ -10,7 +10,19 @@ pub const CLIENT: &str = "client";
 /// The one node of a scenario that names none: the workload itself.
 pub const MAIN: &str = "main";
 /// Hosts and logs already go by these.
-const RESERVED: [&str; 8] = [CLIENT, "localhost", "build", "setup", "workload", "check", "rules", "losses"];
+const RESERVED: [&str; 11] = [
+    CLIENT,
+    "localhost",
+    "build",
+    "setup",
+    "workload",
+    "check",
+    "rules",
+    "losses",
+    "faults",
+    "operations",
+    "violation",
+];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -63,7 +75,7 @@ impl TryFrom<String> for HostName {
                 "`{name}` cannot be a host name: start with a letter, and use up to 60 of a-z, 0-9 and `-`"
             ));
         }
-        if RESERVED.contains(&name.as_str()) {
+        if RESERVED.contains(&name.as_str()) || name.parse::<Group>().is_ok() {
             return Err(format!("nmz itself uses the name `{name}`; choose another"));
         }
         Ok(Self(name))

@@ -1,21 +1,20 @@
 //! What to run. A failure file is a scenario too, with a seed and the rules that fired.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use inspector_fs::Model;
-use orchestrator_core::policy::Allowed;
-use orchestrator_core::{Fault, Layer, Rule, duration};
-use sandbox::MOST_HOSTS;
+use orchestrator_core::duration::Written;
+use orchestrator_core::policy::{Allowed, Name};
+use orchestrator_core::{Fault, Layer, Rule};
 use serde::{Deserialize, Serialize};
 
 use crate::node::{CLIENT, Instance, MAIN, Node};
 use crate::toml_file;
 
 /// A change to the keys that failure files hold raises it, and keeps older ones readable.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const FILE_NAME: &str = "nmz.toml";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,7 +25,10 @@ pub struct Scenario {
     /// Where commands run. Absolute once loaded.
     #[serde(default)]
     pub folder: PathBuf,
-    timeout: Option<Timeout>,
+    timeout: Option<Written>,
+    /// Ends the workload once no event has come for this long.
+    pub(crate) idle: Option<Written>,
+    pub policy: Option<Name>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<Fault>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -42,14 +44,12 @@ pub struct Scenario {
     pub(crate) setup: Option<String>,
     pub(crate) workload: CommandLine,
     pub check: Option<String>,
+    pub(crate) history: Option<consistency::Check>,
     #[serde(default, rename = "node", skip_serializing_if = "Vec::is_empty")]
     nodes: Vec<Node>,
     #[serde(default, rename = "rule", skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<Rule>,
 }
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Timeout(#[serde(with = "duration")] Duration);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected a shell command in quotes, or a list of a program and its arguments")]
@@ -68,6 +68,8 @@ impl Scenario {
             seed: None,
             folder,
             timeout: None,
+            idle: None,
+            policy: None,
             faults: Vec::new(),
             boot_faults: false,
             disk_model: None,
@@ -78,6 +80,7 @@ impl Scenario {
             setup: None,
             workload,
             check: None,
+            history: None,
             nodes: Vec::new(),
             rules: Vec::new(),
         }
@@ -94,9 +97,12 @@ impl Scenario {
         let text = toml_file::read_text(path)?;
         // First by itself: a later format may have keys that this one would call misspelt.
         if let Some(format) =
-            toml_file::parse::<Versioned>(path, &text)?.format.filter(|format| *format != FORMAT)
+            toml_file::parse::<Versioned>(path, &text)?.format.filter(|format| !(1..=FORMAT).contains(format))
         {
-            bail!("{} has format {format}, and this nmz reads format {FORMAT}; upgrade nmz", path.display());
+            bail!(
+                "{} has format {format}, and this nmz reads formats 1 to {FORMAT}; upgrade nmz",
+                path.display()
+            );
         }
         let mut scenario: Self = toml_file::parse(path, &text)?;
         let folder = std::path::absolute(path)?.with_file_name("").join(&scenario.folder);
@@ -108,87 +114,6 @@ impl Scenario {
             )
         })?;
         Ok(scenario)
-    }
-
-    /// Finds what is wrong between keys, once options have been applied.
-    pub fn validate(&self) -> Result<()> {
-        ensure!(
-            self.workload != CommandLine::Arguments(Vec::new()),
-            "`workload` is an empty list; name a program"
-        );
-        ensure!(self.timeout() != Some(Duration::ZERO), "the timeout must be more than zero");
-        if let Some(layer) = self.only.iter().flatten().find(|layer| !Self::LAYERS.contains(layer)) {
-            bail!("`only` names `{layer}`, which is not a layer to inspect; choose from fs, net and proc");
-        }
-        ensure!(
-            self.is_bare() || !self.host_network,
-            "nodes need hosts of their own, so they cannot use the host network"
-        );
-
-        if let Some(fault) = self.faults.iter().find(|fault| fault.is_crash()) {
-            ensure!(
-                !self.is_bare() || self.check.is_some(),
-                "the fault `{fault}` cuts the command off, so something must judge what is left: add --check CMD"
-            );
-        }
-        ensure!(
-            self.inspects(Layer::Fs) || !self.faults.contains(&Fault::PowerLoss),
-            "the fault `power-loss` needs files to be inspected; add fs to `only`"
-        );
-
-        ensure!(
-            self.dirs.is_empty() || self.instances().count() <= 1 || !self.faults.contains(&Fault::PowerLoss),
-            "several nodes share the folders in `dirs`, so no power cut can reach them; keep each node's data in $NMZ_DATA"
-        );
-
-        let mut names = HashSet::new();
-        for Instance { name, .. } in self.instances() {
-            ensure!(names.insert(name.clone()), "two nodes are called `{name}`; rename one");
-            ensure!(names.len() < MOST_HOSTS, "a scenario can have at most {} nodes", MOST_HOSTS - 1);
-        }
-        for dir in &self.dirs {
-            let real = self
-                .folder
-                .join(dir)
-                .canonicalize()
-                .with_context(|| format!("cannot use the folder {}", dir.display()))?;
-            ensure!(real.is_dir(), "{} is not a folder", dir.display());
-            ensure!(
-                !std::env::temp_dir().canonicalize().is_ok_and(|temporary| temporary.starts_with(&real)),
-                "{} cannot be copied for each run, because the copies are made inside it; name a folder below it",
-                dir.display()
-            );
-        }
-        let senders = self.senders();
-        for (number, rule) in (1..).zip(&self.rules) {
-            self.validate_rule(rule, &senders).with_context(|| format!("rule {number} ({rule})"))?;
-        }
-        Ok(())
-    }
-
-    fn validate_rule(&self, rule: &Rule, senders: &[String]) -> Result<()> {
-        if let Some(fault) = rule.action.fault() {
-            ensure!(self.faults.contains(&fault), "this fault is not allowed; add \"{fault}\" to `faults`");
-            ensure!(
-                self.boot_faults || !rule.when.boot,
-                "a fault during start-up needs `boot_faults = true`"
-            );
-        }
-        if let (Some(_), Some(node)) = (rule.as_crash(), &rule.when.node) {
-            let victim = senders.iter().find(|name| node.matches(name));
-            ensure!(
-                victim.is_none_or(|name| self.can_crash(name)),
-                "`{CLIENT}` runs the workload, and cannot crash"
-            );
-        }
-        for node in [&rule.when].into_iter().chain(&rule.until).flat_map(|trigger| &trigger.node) {
-            ensure!(
-                senders.iter().any(|name| node.matches(name)),
-                "no such node; there are: {}",
-                senders.join(", ")
-            );
-        }
-        Ok(())
     }
 
     /// Whether the workload is the only node.
@@ -209,7 +134,7 @@ impl Scenario {
         node != CLIENT
     }
 
-    fn senders(&self) -> Vec<String> {
+    pub(crate) fn senders(&self) -> Vec<String> {
         self.instances().map(|instance| instance.name).chain([self.client().to_owned()]).collect()
     }
 
@@ -231,7 +156,7 @@ impl Scenario {
     }
 
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.timeout = Some(Timeout(timeout));
+        self.timeout = Some(Written(timeout));
     }
 
     pub(crate) fn to_toml(&self) -> Result<String> {
@@ -241,7 +166,7 @@ impl Scenario {
         for rule in &self.rules {
             text += "\n[[rule]]\n";
             let table = toml::Table::try_from(rule)?;
-            for key in ["when", "do", "until", "keep"] {
+            for key in Rule::KEYS {
                 text.extend(table.get(key).map(|value| format!("{key} = {value}\n")));
             }
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use history::Verdict;
 use orchestrator_core::policy::Choice;
 use orchestrator_core::{Dice, Layer, ThreadPolicy};
@@ -41,6 +41,8 @@ pub struct Options {
     pub jobs: Option<usize>,
     pub seed: u64,
     pub store: PathBuf,
+    /// Saves each run's packets.
+    pub captures: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +72,7 @@ pub fn search(
     observer: &dyn Observer,
 ) -> Result<Summary> {
     scenario.validate()?;
+    ensure!(!options.captures || scenario.inspects(Layer::Net), "--pcap needs packets to be inspected");
     privileges::require(&abilities(scenario))?;
     let policy = if let Mode::Search(policy) = options.mode { policy } else { Choice::Dumb };
     let mut campaign = Campaign {
@@ -114,7 +117,7 @@ impl Campaign<'_> {
         let mut scenario = Scenario::bare(CommandLine::Shell(script.clone()), self.scenario.folder.clone());
         (scenario.host_network, scenario.only) = (true, Some(Vec::new()));
         let outcome = perform(
-            &Job { scenario, seed: self.options.seed, policy: Choice::Dumb, teaches: false },
+            &Job { scenario, seed: self.options.seed, policy: Choice::Dumb, teaches: false, captures: false },
             self.interrupt,
         );
         if let Some(reason) = outcome.verdict.as_ref().and_then(Verdict::reason) {
@@ -230,7 +233,13 @@ impl Campaign<'_> {
             Mode::Replay => self.options.seed,
             Mode::Search(_) => Dice::new(self.options.seed).fork(*started).below(SEED_BOUND),
         };
-        let mut job = Job { scenario: self.scenario.clone(), seed, policy, teaches: false };
+        let mut job = Job {
+            scenario: self.scenario.clone(),
+            seed,
+            policy,
+            teaches: false,
+            captures: self.options.captures,
+        };
         if !disturbed {
             job.scenario.rules.clear();
         } else if let Some(agenda) = agenda {

@@ -1,18 +1,21 @@
 //! What a campaign has found so far, kept in the store as it comes in.
 
+use std::fs::{self, File};
+use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use history::{CampaignId, RunId, Store, Verdict};
 use orchestrator_core::policy::Choice;
 use orchestrator_core::{Fired, Rule, Tally};
 
 use crate::Scenario;
 use crate::control::Account;
-use crate::run::{Job, Log, Outcome};
+use crate::run::{FAULTS_LOG, Job, Log, Outcome};
 
 pub const FAILURE_FILE: &str = "failure.toml";
+const CAPTURE_FILE: &str = "packets.pcapng";
 
 /// Is told how a campaign goes.
 pub trait Observer: Sync {
@@ -56,6 +59,8 @@ pub struct Finding {
     pub folder: PathBuf,
     /// The first of the rules that fired, and how many there were.
     pub rules: (Vec<Rule>, usize),
+    /// The start of what happened to nodes and links, with times.
+    pub faults: Vec<String>,
     /// The end of the log that says most about it.
     pub witness: Option<Log>,
     /// The start of what each crash lost.
@@ -122,6 +127,10 @@ impl<'a> Ledger<'a> {
         let record =
             history::Run { attempt, seed: job.seed, disturbed, verdict, length, cpu, tally, rules, files };
         let run = self.store.add_run(self.campaign, &record)?;
+        if let Some(capture) = &outcome.capture {
+            keep_capture(capture, &Store::run_folder(self.store_folder, run))
+                .context("cannot save the run's packets")?;
+        }
 
         let summary = &mut self.summary;
         summary.elapsed = self.started.elapsed();
@@ -140,6 +149,12 @@ impl<'a> Ledger<'a> {
             reason: reason.clone(),
             folder: Store::run_folder(self.store_folder, run),
             rules: (fired.iter().take(SHOWN_RULES).map(|fired| fired.rule.clone()).collect(), fired.len()),
+            faults: outcome
+                .log(FAULTS_LOG)
+                .iter()
+                .flat_map(|log| log.text.lines().take(SHOWN_LINES))
+                .map(str::to_owned)
+                .collect(),
             witness: outcome.witness().map(Log::tail),
             crashes: outcome.crashes.iter().map(abridged).collect(),
         };
@@ -173,6 +188,12 @@ impl Log {
         lines.reverse();
         Self { text: lines.join("\n"), ..self }
     }
+}
+
+fn keep_capture(mut capture: &File, folder: &Path) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    capture.rewind()?;
+    io::copy(&mut capture, &mut File::create(folder.join(CAPTURE_FILE))?).map(drop)
 }
 
 fn abridged(crash: &Account) -> Account {

@@ -1,6 +1,7 @@
 //! Starting runs, and cancelling them.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -46,12 +47,14 @@ pub(crate) fn perform(job: &Job, interrupt: &Interrupt) -> Outcome {
 
 fn try_perform(job: &Job, interrupt: &Interrupt) -> Result<Outcome> {
     let (socket, theirs) = UnixStream::pair()?;
+    let capture =
+        job.captures.then(tempfile::tempfile).transpose().context("cannot make a temporary file")?;
     // Unlike its path, this link still leads to the running binary after a rebuild.
     let mut child = Command::new("/proc/self/exe")
         .arg0("nmz")
         .arg(run::SUBCOMMAND)
         .stdin(OwnedFd::from(theirs))
-        .stdout(Stdio::null())
+        .stdout(capture.as_ref().map(File::try_clone).transpose()?.map_or_else(Stdio::null, Stdio::from))
         .spawn()
         .context("cannot start a run")?;
 
@@ -65,5 +68,6 @@ fn try_perform(job: &Job, interrupt: &Interrupt) -> Result<Outcome> {
     interrupt.0.lock().running.remove(&child.id());
     drop(socket);
     let status = child.wait()?;
-    outcome.with_context(|| format!("nmz's process for the run ended early ({status})"))
+    let outcome = outcome.with_context(|| format!("nmz's process for the run ended early ({status})"))?;
+    Ok(Outcome { capture, ..outcome })
 }

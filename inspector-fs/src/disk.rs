@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use fuser::{INodeNo, Notifier};
 use nix::errno::Errno;
-use orchestrator_core::{Keep, Shape};
+use orchestrator_core::{Glob, Keep, Shape};
 use parking_lot::Mutex;
 
 use crate::inode::Inode;
@@ -66,6 +66,10 @@ impl Disk {
     /// About how many changes are unsynced.
     pub fn at_risk(&self) -> u64 {
         self.volume.lock().unsynced.count()
+    }
+
+    pub fn has_unsynced(&self, path: &Glob) -> bool {
+        self.volume.lock().unsynced.paths().any(|unsynced| path.matches_path(&unsynced))
     }
 
     /// Makes everything durable.

@@ -1,5 +1,6 @@
-//! The loop that receives packets, and the verdicts.
+//! The loop that receives packets and asks the orchestrator about them.
 
+use std::fs::File;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,77 +8,117 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
-use nfq::{Message, Verdict};
+use nfq::Message;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use orchestrator_core::words::count;
-use orchestrator_core::{Answer, Op, Orchestrator, Outcome, Spinner};
+use orchestrator_core::{Answer, Orchestrator, Outcome, Partition, Spinner, Ticket};
 use parking_lot::Mutex;
 
+use crate::capture::Capture;
+use crate::firewall::{Diversion, Traffic};
 use crate::flows::Flows;
+use crate::forgery;
 use crate::naming::Naming;
-use crate::packet::{Packet, Protocol};
+use crate::owners::Owners;
+use crate::packet::Packet;
 use crate::queue::{self, Counters};
+use crate::wire::{Parcel, Wire};
 
 /// How many packets may pass between two looks at whether to stop.
 const BATCH: usize = 4096;
 
 pub struct Config {
-    pub queue: u16,
+    pub traffic: Traffic,
     /// Names for addresses. A packet belongs to the node that has its sender's name.
     pub hosts: Vec<(IpAddr, String)>,
     /// The node of all other packets.
     pub node: String,
+    /// Whether a datagram may have to be duplicated. Payloads are then copied from the kernel.
+    pub duplicates: bool,
+    /// Where to save the packets.
+    pub capture: Option<File>,
 }
 
 pub struct Inspector {
-    shared: Arc<Mutex<Shared>>,
+    links: Links,
     counters: Counters,
+    diversion: Option<Diversion>,
     /// Closing it ends the thread.
     stop: PipeWriter,
     thread: JoinHandle<io::Result<()>>,
 }
 
+/// Cuts and mends the links that an [`Inspector`] serves.
+#[derive(Clone)]
+pub struct Links(Arc<Mutex<Shared>>);
+
 /// What both the receiving thread and the releasing one need. It is locked before the orchestrator.
 struct Shared {
-    verdicts: Verdicts,
-    flows: Flows<Message>,
+    naming: Naming,
+    flows: Flows<Parcel>,
+    wire: Wire,
 }
 
-struct Verdicts {
-    queue: nfq::Queue,
-    first_error: Option<io::Error>,
-}
+impl Links {
+    pub fn cut(&self, outage: Ticket, partition: Partition) {
+        self.0.lock().wire.cut(outage, partition);
+    }
 
-impl Verdicts {
-    fn give(&mut self, mut message: Message, accepted: bool) {
-        message.set_verdict(if accepted { Verdict::Accept } else { Verdict::Drop });
-        if let Err(error) = self.queue.verdict(message) {
-            self.first_error.get_or_insert(error);
-        }
+    /// Ends one partition, or all.
+    pub fn heal(&self, outage: Option<Ticket>) {
+        self.0.lock().wire.heal(outage);
+    }
+
+    /// A host without power neither sends nor answers.
+    pub fn set_power(&self, host: IpAddr, is_on: bool) {
+        self.0.lock().wire.set_power(host, is_on);
+    }
+
+    /// The processes on a loopback that others have sent to.
+    pub fn servers(&self) -> Vec<String> {
+        self.0.lock().naming.servers.iter().cloned().collect()
     }
 }
 
 impl Inspector {
-    /// Serves a queue of the calling thread's network namespace.
+    /// Inspects the calling thread's network namespace.
     pub fn start(config: Config, orchestrator: Arc<dyn Orchestrator>) -> Result<Self> {
-        let queue::Opened { queue, socket, counters } = queue::open(config.queue)?;
-        let shared = Shared { verdicts: Verdicts { queue, first_error: None }, flows: Flows::default() };
-        let shared = Arc::new(Mutex::new(shared));
-        let naming = Naming::new(config.hosts, config.node)?;
-        let mut receiver = Receiver { shared: Arc::clone(&shared), orchestrator, naming };
+        let keeps_bytes = config.duplicates || config.capture.is_some();
+        let number = if let Traffic::Queue(number) = config.traffic { number } else { queue::free_number() };
+        let queue::Opened { queue, socket, verdicts, counters } = queue::open(number, keeps_bytes)?;
+        let owners = (config.traffic == Traffic::Loopback).then(Owners::new).transpose();
+        let owners = owners.context("cannot ask about sockets (the kernel needs the module sock_diag)")?;
+        let links = Links(Arc::new(Mutex::new(Shared {
+            naming: Naming::new(config.hosts, config.node, owners)?,
+            flows: Flows::default(),
+            wire: Wire::new(verdicts, config.capture.map(Capture::new).transpose()?),
+        })));
+        let mut receiver = Receiver { queue, links: links.clone(), orchestrator, keeps_bytes };
         let (stopped, stop) = io::pipe()?;
         let thread = thread::spawn(move || receiver.run(&socket, &stopped));
-        Ok(Self { shared, counters, stop, thread })
+        Ok(Self { links, counters, diversion: Diversion::new(config.traffic, number)?, stop, thread })
     }
 
-    /// Fails if packets were lost that no rule or policy dropped. Calm the orchestrator first: the
-    /// kernel drops what is still held when the queue closes.
-    pub fn finish(self) -> Result<()> {
+    pub fn links(&self) -> &Links {
+        &self.links
+    }
+
+    /// Fails if packets were lost that no rule or policy dropped, and otherwise returns what went wrong
+    /// with the capture. Calm the orchestrator first: the kernel drops what is still held when the
+    /// queue closes.
+    pub fn finish(self) -> Result<Option<String>> {
+        self.links.0.lock().wire.restore();
+        self.diversion.iter().try_for_each(Diversion::stop)?;
         drop(self.stop);
         self.thread.join().expect("the packet thread panicked").context("cannot receive packets")?;
-        if let Some(error) = self.shared.lock().verdicts.first_error.take() {
+        let wire = &mut self.links.0.lock().wire;
+        let warning = wire.capture.take().and_then(|capture| capture.finish().err());
+        if let Some(error) = wire.verdicts.first_error.take() {
             return Err(error).context("the kernel refused a verdict on a packet");
+        }
+        if let Some(error) = wire.send_error.take() {
+            return Err(error).context("cannot send a reset or a duplicate (that needs CAP_NET_RAW)");
         }
         let lost = self.counters.read()?.lost;
         anyhow::ensure!(
@@ -85,14 +126,15 @@ impl Inspector {
             "the packet queue overflowed, and the kernel dropped {}",
             count(lost, "packet")
         );
-        Ok(())
+        Ok(warning.map(|error| format!("{error:#}")))
     }
 }
 
 struct Receiver {
-    shared: Arc<Mutex<Shared>>,
+    queue: nfq::Queue,
+    links: Links,
     orchestrator: Arc<dyn Orchestrator>,
-    naming: Naming,
+    keeps_bytes: bool,
 }
 
 impl Receiver {
@@ -105,74 +147,77 @@ impl Receiver {
                 Err(errno) => return Err(errno.into()),
             }
             for _ in 0..BATCH {
-                let Some(message) = self.receive().or_else(|| spinner.spin(|| self.receive())) else { break };
-                self.inspect(message?);
+                let next = self.receive().or_else(|| {
+                    self.flush();
+                    self.receive().or_else(|| spinner.spin(|| self.receive()))
+                });
+                let Some(message) = next else { break };
+                self.inspect(&message?);
             }
+            self.flush();
             if ready[1].any() == Some(true) {
                 return Ok(());
             }
         }
     }
 
-    fn receive(&self) -> Option<io::Result<Message>> {
-        match self.shared.lock().verdicts.queue.recv() {
-            // ENOENT answers a verdict on a packet that the kernel has flushed, as when a link goes away.
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::WouldBlock | ErrorKind::Interrupted | ErrorKind::NotFound
-                ) =>
-            {
-                None
+    fn flush(&self) {
+        self.links.0.lock().wire.verdicts.flush();
+    }
+
+    fn receive(&mut self) -> Option<io::Result<Message>> {
+        loop {
+            match self.queue.recv() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
+                // ENOENT answers a verdict on a packet that the kernel has flushed, as when a link goes away.
+                Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::NotFound) => {}
+                received => return Some(received),
             }
-            received => Some(received),
         }
     }
 
-    fn inspect(&mut self, message: Message) {
-        let Shared { verdicts, flows } = &mut *self.shared.lock();
-        let Some(packet) = Packet::parse(message.get_payload(), message.get_original_len()) else {
-            return verdicts.give(message, true);
-        };
-        let Protocol::Tcp(segment) = packet.protocol else {
-            return match self.orchestrator.submit(&self.naming.event(&packet, Op::Send, None)) {
-                Answer::Now(outcome) => verdicts.give(message, accepts(&outcome)),
-                Answer::Later(slot) => {
-                    let shared = Arc::clone(&self.shared);
-                    slot.fill(move |outcome| shared.lock().verdicts.give(message, accepts(&outcome)));
-                }
-            };
-        };
-        // A bare ACK tells the program nothing, and holding it would only make the peer resend.
-        if packet.length == 0 && !(segment.syn || segment.fin || segment.rst) {
-            return verdicts.give(message, true);
+    fn inspect(&self, message: &Message) {
+        let Shared { naming, flows, wire } = &mut *self.links.0.lock();
+        let (id, start, full_length) =
+            (message.get_packet_id(), message.get_payload(), message.get_original_len());
+        let packet = Packet::parse(start, full_length).filter(|packet| {
+            message.get_nfmark() != forgery::MARK && (packet.is_message() || !wire.is_plain())
+        });
+        let Some(packet) = packet else { return wire.verdicts.give(id, true) };
+
+        let (label, op) = flows.observe(&packet, |opposite| naming.label(&packet, opposite));
+        // A batch of datagrams that the kernel has yet to cut up cannot be sent again as one.
+        let keeps_bytes = self.keeps_bytes && (wire.capture.is_some() || !message.is_seg_offloaded());
+        let bytes = if keeps_bytes { start.into() } else { Box::default() };
+        let parcel = Parcel { id, packet, label, bytes, full_length, wait: None };
+        if wire.is_dark(packet.direction.from.ip()) {
+            return wire.silence(&parcel);
         }
 
-        let direction = packet.direction;
-        let answer = match flows.observe(direction, segment, packet.length) {
-            Some((op, from_listener)) => {
-                self.orchestrator.submit(&self.naming.event(&packet, op, from_listener))
+        let answer = op.map(|op| self.orchestrator.submit(&parcel.label.event(op, packet.length)));
+        // Holding a bare ACK would only make the peer resend.
+        let line = packet.segment().filter(|_| packet.is_message()).map(|_| packet.direction);
+        match (answer.unwrap_or(Answer::Now(Outcome::Proceed)), line) {
+            (Answer::Now(outcome), Some(line)) if flows.is_blocked(line) => {
+                flows.join(line, parcel.waiting("an earlier segment"), Some(outcome));
             }
-            None => Answer::Now(Outcome::Proceed),
-        };
-        match answer {
-            Answer::Now(outcome) if flows.is_blocked(direction) => {
-                flows.join(direction, message, Some(accepts(&outcome)));
-            }
-            Answer::Now(outcome) => verdicts.give(message, accepts(&outcome)),
-            Answer::Later(slot) => {
-                let (place, shared) = (flows.join(direction, message, None), Arc::clone(&self.shared));
+            (Answer::Now(outcome), _) => wire.deliver(parcel, outcome),
+            (Answer::Later(slot), Some(line)) => {
+                let (place, links) = (flows.join(line, parcel.waiting("nmz"), None), self.links.clone());
                 slot.fill(move |outcome| {
-                    let Shared { verdicts, flows } = &mut *shared.lock();
-                    flows.decide(direction, place, accepts(&outcome), |message, accepted| {
-                        verdicts.give(message, accepted)
-                    });
+                    let Shared { flows, wire, .. } = &mut *links.0.lock();
+                    flows.decide(line, place, outcome, |parcel, outcome| wire.deliver(parcel, outcome));
+                    wire.verdicts.flush();
+                });
+            }
+            (Answer::Later(slot), None) => {
+                let (parcel, links) = (parcel.waiting("nmz"), self.links.clone());
+                slot.fill(move |outcome| {
+                    let wire = &mut links.0.lock().wire;
+                    wire.deliver(parcel, outcome);
+                    wire.verdicts.flush();
                 });
             }
         }
     }
-}
-
-fn accepts(outcome: &Outcome) -> bool {
-    *outcome != Outcome::Drop
 }

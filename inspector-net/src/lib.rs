@@ -3,12 +3,17 @@
 //! Holds overlap, so datagrams and the segments of different connections overtake each other. Within
 //! one direction of a TCP connection nothing overtakes a held segment: TCP would only resend it.
 
+mod capture;
 mod firewall;
 mod flows;
+mod forgery;
 mod inspector;
 mod naming;
+mod netlink;
+mod owners;
 mod packet;
 mod queue;
+mod wire;
 
-pub use firewall::{Traffic, divert};
-pub use inspector::{Config, Inspector};
+pub use firewall::Traffic;
+pub use inspector::{Config, Inspector, Links};

@@ -1,78 +1,131 @@
-//! Stable names for packets: hosts by name, and of the two ports only the listening one.
+//! Stable names for packets: hosts and processes by name, and of the two ports only the listening one.
 
-use std::fmt::Write;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use orchestrator_core::{Detail, Event, Op};
+use orchestrator_core::{Detail, Event, Op, Protocol};
 use rustc_hash::FxHashMap;
 
-use crate::packet::{Packet, Protocol};
+use crate::owners::Owners;
+use crate::packet::Packet;
 
 const PORT_RANGE: &str = "/proc/sys/net/ipv4/ip_local_port_range";
 
+/// What the packets of one direction of a connection have in common.
+pub struct Label {
+    node: Arc<str>,
+    target: String,
+    pub sender: End,
+    pub receiver: End,
+    port: Option<u16>,
+    from_listener: bool,
+}
+
+#[derive(Clone)]
+pub struct End {
+    host: Arc<str>,
+    process: Option<Arc<str>>,
+}
+
+impl End {
+    fn name(&self) -> &str {
+        self.process.as_ref().unwrap_or(&self.host)
+    }
+
+    pub fn names(&self) -> [&str; 2] {
+        [&self.host, self.name()]
+    }
+}
+
+impl Label {
+    pub fn event(&self, op: Op, length: u32) -> Event<'_> {
+        let (sender, receiver) = (self.sender.name(), self.receiver.name());
+        let detail = Detail::Packet { to: &self.receiver.host, port: self.port, length, sender, receiver };
+        Event { node: &self.node, op, target: &self.target, detail }
+    }
+}
+
 pub struct Naming {
-    hosts: FxHashMap<IpAddr, String>,
+    hosts: FxHashMap<IpAddr, Arc<str>>,
     /// The sender of packets from addresses that are not in `hosts`.
-    default_node: String,
+    default_node: Arc<str>,
+    owners: Option<Owners>,
     ephemeral: RangeInclusive<u16>,
     /// Listening ports that the kernel chose, numbered by first appearance.
     chosen_ports: FxHashMap<u16, usize>,
-    to: String,
-    target: String,
+    /// The processes that another has sent to at a listening port.
+    pub servers: BTreeSet<String>,
 }
 
 impl Naming {
-    pub fn new(hosts: Vec<(IpAddr, String)>, default_node: String) -> Result<Self> {
+    pub fn new(hosts: Vec<(IpAddr, String)>, default_node: String, owners: Option<Owners>) -> Result<Self> {
         let range = std::fs::read_to_string(PORT_RANGE).context(PORT_RANGE)?;
         let (low, high) = range.trim().split_once('\t').context(PORT_RANGE)?;
         Ok(Self {
-            hosts: hosts.into_iter().collect(),
-            default_node,
+            hosts: hosts.into_iter().map(|(address, name)| (address, name.into())).collect(),
+            default_node: default_node.into(),
+            owners,
             ephemeral: low.parse()?..=high.parse()?,
             chosen_ports: FxHashMap::default(),
-            to: String::new(),
-            target: String::new(),
+            servers: BTreeSet::new(),
         })
     }
 
-    /// The target reads `db2:2380` towards a listener and `db1 from :2380` back from it, with `/udp`
-    /// added for datagrams, or `db2/icmp`.
-    pub fn event(&mut self, packet: &Packet, op: Op, from_listener: Option<bool>) -> Event<'_> {
-        let (from, to) = (packet.direction.from, packet.direction.to);
-        self.to.clear();
-        match self.hosts.get(&to.ip()) {
-            Some(name) => self.to.push_str(name),
-            None if to.is_ipv6() => push(&mut self.to, format_args!("[{}]", to.ip())),
-            None => push(&mut self.to, format_args!("{}", to.ip())),
+    /// The target reads `db2:2380` towards a listener and `db1 from :2380` back from it. Then come
+    /// ` by` and the sender if the node does not tell, and `/udp` or `/icmp`. `opposite` is the label
+    /// of the packets that this one answers.
+    pub fn label(&mut self, packet: &Packet, opposite: Option<&Label>) -> Label {
+        let (from, to, protocol) = (packet.direction.from, packet.direction.to, packet.protocol());
+        let from_listener = match (opposite, packet.segment()) {
+            (Some(opposite), _) => !opposite.from_listener,
+            (None, Some(segment)) if segment.syn => segment.acknowledges.is_some(),
+            _ => self.rank(from.port()) < self.rank(to.port()),
+        };
+        let (sender, receiver) = match opposite {
+            Some(opposite) => (opposite.receiver.clone(), opposite.sender.clone()),
+            None => (self.receiver(&packet.reversed(), from_listener), self.receiver(packet, !from_listener)),
+        };
+        if !from_listener && sender.process != receiver.process {
+            self.servers.extend(receiver.process.as_deref().map(str::to_owned));
         }
-        self.target.clone_from(&self.to);
 
-        let from_listener = from_listener.unwrap_or_else(|| self.rank(from.port()) < self.rank(to.port()));
-        let port =
-            (packet.protocol != Protocol::Icmp).then(|| if from_listener { from.port() } else { to.port() });
-        if let Some(port) = port {
-            self.target.push_str(if from_listener { " from :" } else { ":" });
-            if self.ephemeral.contains(&port) {
-                let next = self.chosen_ports.len() + 1;
-                push(&mut self.target, format_args!("#{}", self.chosen_ports.entry(port).or_insert(next)));
-            } else {
-                push(&mut self.target, format_args!("{port}"));
-            }
-        }
-        self.target.push_str(match packet.protocol {
-            Protocol::Tcp(_) => "",
-            Protocol::Udp => "/udp",
-            Protocol::Icmp => "/icmp",
-        });
-
+        let port = (protocol != Protocol::Icmp).then(|| if from_listener { from.port() } else { to.port() });
+        let port_name = port
+            .map(|port| format!("{}:{}", if from_listener { " from " } else { "" }, self.port_name(port)));
         let node = self.hosts.get(&from.ip());
-        if node.is_none() && from.ip() != to.ip() {
-            push(&mut self.target, format_args!(" by {}", from.ip()));
+        let is_telling = (node.is_none() || sender.process.is_some()) && sender.name() != receiver.name();
+        let by = if is_telling { format!(" by {}", sender.name()) } else { String::new() };
+        let target = [receiver.name(), &port_name.unwrap_or_default(), &by, protocol.suffix()].concat();
+        Label {
+            node: Arc::clone(node.unwrap_or(&self.default_node)),
+            target,
+            sender,
+            receiver,
+            port,
+            from_listener,
         }
-        let detail = Detail::Packet { to: &self.to, port, length: packet.length };
-        Event { node: node.unwrap_or(&self.default_node), op, target: &self.target, detail }
+    }
+
+    fn receiver(&mut self, packet: &Packet, listens: bool) -> End {
+        let host = match packet.direction.to.ip() {
+            known if self.hosts.contains_key(&known) => Arc::clone(&self.hosts[&known]),
+            IpAddr::V4(address) => address.to_string().into(),
+            IpAddr::V6(address) => format!("[{address}]").into(),
+        };
+        let owners = self.owners.as_mut().filter(|_| packet.protocol() != Protocol::Icmp);
+        let is_tcp = packet.protocol() == Protocol::Tcp;
+        End { host, process: owners.and_then(|owners| owners.receiver(is_tcp, packet.direction, listens)) }
+    }
+
+    fn port_name(&mut self, port: u16) -> String {
+        if !self.ephemeral.contains(&port) {
+            return port.to_string();
+        }
+        let next = self.chosen_ports.len() + 1;
+        format!("#{}", self.chosen_ports.entry(port).or_insert(next))
     }
 
     /// Without a handshake to go by, the port that ranks lower is taken for the listener's. Between
@@ -83,8 +136,4 @@ impl Naming {
         }
         self.chosen_ports.get(&port).map_or(usize::MAX, |number| usize::from(u16::MAX) + number)
     }
-}
-
-fn push(text: &mut String, part: std::fmt::Arguments<'_>) {
-    text.write_fmt(part).expect("writing to a String cannot fail");
 }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
+use orchestrator_core::Protocol;
 
 /// Multicast listener and neighbour discovery are the kernel's own traffic, like ARP.
 const ICMPV6_HOUSEKEEPING: [RangeInclusive<u8>; 2] = [130..=137, 143..=143];
@@ -22,32 +23,64 @@ impl Direction {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Packet {
-    /// ICMP has port 0 at both ends.
+    /// Both ports are 0 where the protocol has none.
     pub direction: Direction,
-    pub protocol: Protocol,
+    pub kind: Kind,
     /// Of the payload.
     pub length: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Protocol {
+pub enum Kind {
     Tcp(Segment),
     Udp,
     Icmp,
+    /// Another protocol, or a fragment.
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Segment {
     pub sequence: u32,
+    pub acknowledges: Option<u32>,
     pub syn: bool,
-    pub ack: bool,
     pub fin: bool,
     pub rst: bool,
 }
 
+impl Segment {
+    /// The sequence number after it, given the length of its payload.
+    pub fn end(self, length: u32) -> u32 {
+        self.sequence.wrapping_add(length + u32::from(self.syn) + u32::from(self.fin))
+    }
+}
+
 impl Packet {
-    /// `start` is the first bytes of an IP packet of `full_length`. Returns `None` for a packet that
-    /// is no event: another protocol, a fragment, housekeeping.
+    pub fn segment(&self) -> Option<Segment> {
+        if let Kind::Tcp(segment) = self.kind { Some(segment) } else { None }
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        match self.kind {
+            Kind::Tcp(_) => Protocol::Tcp,
+            Kind::Udp => Protocol::Udp,
+            Kind::Icmp | Kind::Other => Protocol::Icmp,
+        }
+    }
+
+    /// Whether it can be an event. A bare ACK tells the program nothing.
+    pub fn is_message(&self) -> bool {
+        match self.kind {
+            Kind::Tcp(segment) => self.length > 0 || segment.syn || segment.fin || segment.rst,
+            kind => kind != Kind::Other,
+        }
+    }
+
+    pub fn reversed(&self) -> Self {
+        Self { direction: self.direction.reversed(), ..*self }
+    }
+
+    /// `start` is the first bytes of an IP packet of `full_length`. Returns `None` for housekeeping.
     pub fn parse(start: &[u8], full_length: usize) -> Option<Self> {
         let sliced = LaxSlicedPacket::from_ip(start).ok()?;
         let (from, to): (IpAddr, IpAddr) = match sliced.net? {
@@ -59,28 +92,30 @@ impl Packet {
             }
             LaxNetSlice::Arp(_) => return None,
         };
-        let (protocol, ports, copied_payload) = match sliced.transport? {
-            TransportSlice::Tcp(tcp) => {
-                let sequence = tcp.sequence_number();
+        let (kind, ports, copied_payload) = match sliced.transport {
+            Some(TransportSlice::Tcp(tcp)) => {
+                let (sequence, acknowledges) =
+                    (tcp.sequence_number(), tcp.ack().then(|| tcp.acknowledgment_number()));
                 let segment =
-                    Segment { sequence, syn: tcp.syn(), ack: tcp.ack(), fin: tcp.fin(), rst: tcp.rst() };
-                (Protocol::Tcp(segment), (tcp.source_port(), tcp.destination_port()), tcp.payload().len())
+                    Segment { sequence, acknowledges, syn: tcp.syn(), fin: tcp.fin(), rst: tcp.rst() };
+                (Kind::Tcp(segment), (tcp.source_port(), tcp.destination_port()), tcp.payload().len())
             }
-            TransportSlice::Udp(udp) => {
-                (Protocol::Udp, (udp.source_port(), udp.destination_port()), udp.payload().len())
+            Some(TransportSlice::Udp(udp)) => {
+                (Kind::Udp, (udp.source_port(), udp.destination_port()), udp.payload().len())
             }
-            TransportSlice::Icmpv4(icmp) => (Protocol::Icmp, (0, 0), icmp.payload().len()),
-            TransportSlice::Icmpv6(icmp)
-                if !ICMPV6_HOUSEKEEPING.iter().any(|types| types.contains(&icmp.type_u8())) =>
-            {
-                (Protocol::Icmp, (0, 0), icmp.payload().len())
+            Some(TransportSlice::Icmpv4(icmp)) => (Kind::Icmp, (0, 0), icmp.payload().len()),
+            Some(TransportSlice::Icmpv6(icmp)) => {
+                if ICMPV6_HOUSEKEEPING.iter().any(|types| types.contains(&icmp.type_u8())) {
+                    return None;
+                }
+                (Kind::Icmp, (0, 0), icmp.payload().len())
             }
-            _ => return None,
+            _ => (Kind::Other, (0, 0), 0),
         };
         let direction = Direction { from: (from, ports.0).into(), to: (to, ports.1).into() };
         Some(Self {
             direction,
-            protocol,
+            kind,
             length: (copied_payload + full_length.saturating_sub(start.len())) as u32,
         })
     }
@@ -110,6 +145,10 @@ mod tests {
     fn a_cut_header_is_no_event() {
         let mut bytes = Vec::new();
         PacketBuilder::ipv4([1; 4], [2; 4], 9).tcp(5, 6, 77, 1).write(&mut bytes, &[]).unwrap();
-        assert!((0..bytes.len()).all(|cut| Packet::parse(&bytes[..cut], bytes.len()).is_none()));
+        assert!(
+            (0..bytes.len()).all(
+                |cut| Packet::parse(&bytes[..cut], bytes.len()).is_none_or(|packet| !packet.is_message())
+            )
+        );
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::words::named_enum;
-use crate::{Layer, Op, Scheduling, ThreadPolicy, Ticket, duration};
+use crate::{Layer, Op, Protocol, Scheduling, ThreadPolicy, Ticket, duration};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -18,9 +18,16 @@ pub enum Action {
     /// Only the first half is written, and the program is told so.
     ShortWrite,
     Drop,
-    /// The event's node is killed while the event is held.
+    Duplicate,
+    /// Ends the packet's connection at both ends, or refuses the datagram.
+    Reset,
+    /// This and the next five are [strikes](crate::Strike), for which the event waits.
     Kill,
     PowerLoss,
+    Pause,
+    Partition,
+    Heal,
+    Resume,
     Schedule(ThreadPolicy),
     /// Starts `sh -c` without waiting for it, and leaves the event to later rules and the policy.
     Shell(String),
@@ -34,7 +41,11 @@ impl Action {
             Self::IoError | Self::Fail(_) | Self::ShortWrite => Some(Fault::IoError),
             Self::Kill => Some(Fault::Kill),
             Self::PowerLoss => Some(Fault::PowerLoss),
+            Self::Pause => Some(Fault::Pause),
+            Self::Partition => Some(Fault::Partition),
             Self::Drop => Some(Fault::Drop),
+            Self::Duplicate => Some(Fault::Duplicate),
+            Self::Reset => Some(Fault::Reset),
             _ => None,
         }
     }
@@ -42,7 +53,7 @@ impl Action {
     pub fn applies_to(&self, op: Op) -> bool {
         let layer = op.layer();
         match self {
-            Self::Accept | Self::Shell(_) | Self::Nothing | Self::Kill | Self::PowerLoss => true,
+            Self::Accept | Self::Shell(_) | Self::Nothing => true,
             Self::Hold(_) => matches!(layer, Layer::Fs | Layer::Net | Layer::App),
             Self::IoError | Self::Fail(FileError::Io) => {
                 layer == Layer::Fs && !matches!(op, Op::Release | Op::Sync)
@@ -50,9 +61,17 @@ impl Action {
             Self::Fail(FileError::NoSpace | FileError::Quota) => op.takes_space(),
             Self::Fail(FileError::ReadOnly) => op.changes_disk(),
             Self::ShortWrite => op == Op::Write,
-            Self::Drop => layer == Layer::Net,
+            Self::Drop | Self::Duplicate | Self::Reset => layer == Layer::Net,
             Self::Schedule(_) => layer == Layer::Proc,
+            strike => strike.strikes(),
         }
+    }
+
+    pub(crate) fn strikes(&self) -> bool {
+        matches!(
+            self,
+            Self::Kill | Self::PowerLoss | Self::Pause | Self::Partition | Self::Heal | Self::Resume
+        )
     }
 
     pub(crate) fn decides(&self) -> bool {
@@ -64,7 +83,11 @@ named_enum! {
     /// Damage that a healthy machine does not do, so the user has to allow it.
     Fault {
         Drop = "drop",
+        Duplicate = "duplicate",
+        Reset = "reset",
         IoError = "io-error",
+        Partition = "partition",
+        Pause = "pause",
         Kill = "kill",
         PowerLoss = "power-loss",
     }
@@ -75,14 +98,21 @@ impl Fault {
         matches!(self, Self::Kill | Self::PowerLoss)
     }
 
-    /// The first of `allowed` that can strike `op` and nothing else.
-    pub(crate) fn fitting(allowed: &[Self], op: Op) -> Option<Action> {
-        let action = |fault: &Self| match fault {
-            Self::Drop => Some(Action::Drop),
-            Self::IoError => Some(Action::IoError),
-            Self::Kill | Self::PowerLoss => None,
+    /// Whether it strikes a single event, and not nodes or links.
+    pub fn is_per_event(self) -> bool {
+        matches!(self, Self::Drop | Self::Duplicate | Self::Reset | Self::IoError)
+    }
+
+    /// What it does to one event of this class, if the program could notice that.
+    pub(crate) fn against(self, op: Op, target: &str) -> Option<Action> {
+        let action = match (self, Protocol::of(target)) {
+            (Self::Drop, _) => Action::Drop,
+            (Self::Duplicate, Protocol::Udp) => Action::Duplicate,
+            (Self::Reset, Protocol::Tcp) => Action::Reset,
+            (Self::IoError, _) => Action::IoError,
+            _ => return None,
         };
-        allowed.iter().filter_map(action).find(|action| action.applies_to(op))
+        action.applies_to(op).then_some(action)
     }
 }
 
@@ -106,4 +136,6 @@ pub enum Outcome {
     Drop,
     /// The file operation happens. Its reply waits for the answer to a [`Detail::Done`](crate::Detail).
     ReportDone(Ticket),
+    Duplicate,
+    Reset,
 }

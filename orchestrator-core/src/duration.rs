@@ -3,10 +3,14 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserializer, Serializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// Keeps all arithmetic on deadlines far from overflow.
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// For fields where the adapter does not fit, such as an `Option`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Written(#[serde(with = "self")] pub Duration);
 
 pub fn parse(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text) {

@@ -62,6 +62,32 @@ named_enum! {
     }
 }
 
+named_enum! {
+    Protocol {
+        Tcp = "tcp",
+        Udp = "udp",
+        Icmp = "icmp",
+    }
+}
+
+impl Protocol {
+    /// Ends the target of a packet's event.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Tcp => "",
+            Self::Udp => "/udp",
+            Self::Icmp => "/icmp",
+        }
+    }
+
+    pub(crate) fn of(target: &str) -> Self {
+        [Self::Udp, Self::Icmp]
+            .into_iter()
+            .find(|other| target.ends_with(other.suffix()))
+            .unwrap_or(Self::Tcp)
+    }
+}
+
 impl Op {
     pub fn layer(self) -> Layer {
         use Op::*;
@@ -128,11 +154,14 @@ pub enum Detail<'a> {
         caller: &'a str,
         thread: u32,
     },
-    /// `port` is that of the listening side, whichever way the packet travels.
+    /// `port` is that of the listening side, whichever way the packet travels. `sender` and `receiver`
+    /// are processes on a shared loopback, and elsewhere hosts.
     Packet {
         to: &'a str,
         port: Option<u16>,
         length: u32,
+        sender: &'a str,
+        receiver: &'a str,
     },
     /// `millicores` is how much CPU time these threads may reserve between them.
     ThreadSet {

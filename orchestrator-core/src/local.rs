@@ -8,12 +8,14 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::orchestrator::Waiting;
 use crate::{
-    Answer, Decision, Event, Op, Orchestrator, Order, Outcome, Phase, Report, Scheduler, Slot, Ticket,
+    Answer, Decision, Event, Op, Orchestrator, Order, Outcome, Phase, Report, Scheduler, Slot, Strike, Ticket,
 };
+
+/// A sleeping thread wakes up to about this late, so the last stretch is waited out awake.
+const WAKE_UP: Duration = Duration::from_micros(150);
 
 pub struct Local {
     shared: Arc<Shared>,
-    give_order: Box<dyn Fn(Order) + Send + Sync>,
 }
 
 struct Shared {
@@ -21,6 +23,7 @@ struct Shared {
     /// Wakes the timer thread when the next deadline has moved.
     changed: Condvar,
     started: Instant,
+    give_order: Box<dyn Fn(Order) + Send + Sync>,
 }
 
 struct State {
@@ -32,42 +35,76 @@ struct State {
 impl Local {
     /// Events wait while `give_order` runs, so it must be quick and must not submit one.
     pub fn start(scheduler: Scheduler, give_order: impl Fn(Order) + Send + Sync + 'static) -> Self {
-        let state = Mutex::new(State { scheduler, waiting: Waiting::default(), dropped: false });
-        let shared = Arc::new(Shared { state, changed: Condvar::new(), started: Instant::now() });
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State { scheduler, waiting: Waiting::default(), dropped: false }),
+            changed: Condvar::new(),
+            started: Instant::now(),
+            give_order: Box::new(give_order),
+        });
         let timer = Arc::clone(&shared);
         thread::spawn(move || timer.release_when_due());
-        Self { shared, give_order: Box::new(give_order) }
+        Self { shared }
     }
 
     /// What is held already stays held.
     pub fn enter(&self, phase: Phase) {
-        self.shared.state.lock().scheduler.enter(phase);
+        self.ask(|scheduler, now| scheduler.enter(phase, now));
     }
 
-    /// Lets go of the event that waited for an [`Order`].
+    /// Lets go of a held event, or ends an outage.
     pub fn release(&self, ticket: Ticket) {
         let mut state = self.shared.state.lock();
-        state.scheduler.unhold(ticket, self.shared.started.elapsed());
+        self.shared.drive(&mut state, |scheduler, now| scheduler.unhold(ticket, now));
         release(&mut state, ticket);
+    }
+
+    /// See [`Scheduler::admit`].
+    pub fn admit(&self, strike: &Strike) -> Option<Ticket> {
+        self.ask(|scheduler, now| scheduler.admit(strike, now))
     }
 
     /// See [`Scheduler::disturbed`].
     pub fn disturbed(&self) -> Duration {
-        let mut state = self.shared.state.lock();
-        state.scheduler.disturbed(self.shared.started.elapsed())
+        self.ask(Scheduler::disturbed)
+    }
+
+    /// See [`Scheduler::idle`].
+    pub fn idle(&self) -> Duration {
+        self.ask(Scheduler::idle)
+    }
+
+    fn ask<T>(&self, question: impl FnOnce(&mut Scheduler, Duration) -> T) -> T {
+        self.shared.drive(&mut self.shared.state.lock(), question)
     }
 }
 
 impl Shared {
+    /// Gives the scheduler the time, and passes on what comes of that.
+    fn drive<T>(&self, state: &mut State, step: impl FnOnce(&mut Scheduler, Duration) -> T) -> T {
+        let deadline = state.scheduler.next_deadline();
+        let result = step(&mut state.scheduler, self.started.elapsed());
+        if state.scheduler.next_deadline() != deadline {
+            self.changed.notify_one();
+        }
+        while let Some(order) = state.scheduler.pop_order() {
+            (self.give_order)(order);
+        }
+        result
+    }
+
     fn release_when_due(&self) {
         // The default slack would make each release 50 µs later. Failing to set it costs only that.
         let _ = nix::sys::prctl::set_timerslack(1);
         let mut state = self.state.lock();
         while !state.dropped {
-            if let Some(ticket) = state.scheduler.pop_due(self.started.elapsed()) {
+            if let Some(ticket) = self.drive(&mut state, Scheduler::pop_due) {
                 release(&mut state, ticket);
             } else if let Some(deadline) = state.scheduler.next_deadline() {
-                self.changed.wait_until(&mut state, self.started + deadline);
+                if self.started.elapsed() + WAKE_UP < deadline {
+                    self.changed.wait_until(&mut state, self.started + deadline - WAKE_UP);
+                } else {
+                    MutexGuard::unlocked(&mut state, || while self.started.elapsed() < deadline {});
+                }
             } else {
                 self.changed.wait(&mut state);
             }
@@ -84,15 +121,7 @@ fn release(state: &mut MutexGuard<'_, State>, ticket: Ticket) {
 impl Orchestrator for Local {
     fn submit(&self, event: &Event<'_>) -> Answer<'_> {
         let mut state = self.shared.state.lock();
-        let deadline = state.scheduler.next_deadline();
-        let decision = state.scheduler.decide(event, self.shared.started.elapsed());
-        if state.scheduler.next_deadline() != deadline {
-            self.shared.changed.notify_one();
-        }
-        while let Some(order) = state.scheduler.pop_order() {
-            (self.give_order)(order);
-        }
-        match decision {
+        match self.shared.drive(&mut state, |scheduler, now| scheduler.decide(event, now)) {
             Decision::Now(outcome) => Answer::Now(outcome),
             Decision::Held(ticket) => {
                 Answer::Later(Slot { waiting: MutexGuard::map(state, |state| &mut state.waiting), ticket })
@@ -105,9 +134,9 @@ impl Orchestrator for Local {
     }
 
     fn calm(&self) {
+        self.enter(Phase::Quiet);
         let mut state = self.shared.state.lock();
-        state.scheduler.enter(Phase::Quiet);
-        while let Some(ticket) = state.scheduler.pop_early(self.shared.started.elapsed()) {
+        while let Some(ticket) = self.shared.drive(&mut state, Scheduler::pop_early) {
             release(&mut state, ticket);
         }
     }

@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 use serde::{Deserialize, Serialize};
 
 use crate::words::count;
-use crate::{Class, Layer, Outcome, Rule};
+use crate::{Blow, Class, Layer, Outcome, Rule};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
@@ -38,6 +38,8 @@ pub struct Tally {
     pub failed: u64,
     pub rescheduled: u64,
     pub crashes: u64,
+    pub pauses: u64,
+    pub partitions: u64,
 }
 
 impl Tally {
@@ -45,14 +47,29 @@ impl Tally {
         self.events[layer as usize]
     }
 
+    pub fn is_undisturbed(&self) -> bool {
+        *self == Self { events: self.events, ..Self::default() }
+    }
+
     pub(crate) fn count_event(&mut self, layer: Layer) {
         self.events[layer as usize] += 1;
+    }
+
+    pub(crate) fn count_blow(&mut self, blow: &Blow) {
+        match blow {
+            Blow::Crash(_) => self.crashes += 1,
+            Blow::Pause => self.pauses += 1,
+            Blow::Partition { .. } => self.partitions += 1,
+            Blow::Heal | Blow::Resume => {}
+        }
     }
 
     pub(crate) fn count_outcome(&mut self, outcome: &Outcome) {
         match outcome {
             Outcome::Proceed | Outcome::ReportDone(_) => {}
-            Outcome::Fail(_) | Outcome::Short | Outcome::Drop => self.failed += 1,
+            Outcome::Fail(_) | Outcome::Short | Outcome::Drop | Outcome::Duplicate | Outcome::Reset => {
+                self.failed += 1
+            }
             Outcome::Schedule(_) => self.rescheduled += 1,
         }
     }
@@ -67,6 +84,8 @@ impl AddAssign for Tally {
         self.failed += other.failed;
         self.rescheduled += other.rescheduled;
         self.crashes += other.crashes;
+        self.pauses += other.pauses;
+        self.partitions += other.partitions;
     }
 }
 
@@ -88,9 +107,10 @@ impl fmt::Display for Tally {
         if self.events(Layer::Proc) > 0 {
             write!(f, ", rescheduled {}", self.rescheduled)?;
         }
-        if self.crashes > 0 {
-            write!(f, ", crashed {}", self.crashes)?;
-        }
-        Ok(())
+        let strikes = [("partitioned", self.partitions), ("paused", self.pauses), ("crashed", self.crashes)];
+        strikes
+            .iter()
+            .filter(|(_, times)| *times > 0)
+            .try_for_each(|(verb, times)| write!(f, ", {verb} {times}"))
     }
 }

@@ -1,62 +1,137 @@
 //! Finds the rules that an event sets off, without trying every rule on every event.
 
+use std::collections::VecDeque;
+use std::time::Duration;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::event::class_hash;
-use crate::{Class, Event, Fired, Key, Rule};
+use crate::holds::Holds;
+use crate::{Class, Event, Fired, Glob, Key, Rule, Ticket, Trigger};
 
-/// One trigger that a class of events may set off.
+/// Tells whether a node has changes that are not yet durable at such a path.
+pub(crate) type UnsyncedProbe = Box<dyn Fn(&str, &Glob) -> bool + Send>;
+
+/// One trigger of one rule.
 #[derive(Clone, Copy)]
-pub(crate) enum Watch {
-    When(usize),
-    Until(usize),
+pub(crate) struct Watch {
+    rule: usize,
+    part: Part,
 }
 
-#[derive(Default)]
-struct Counts {
-    when: u64,
-    until: u64,
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    When,
+    Until,
+    WhileHeld,
+}
+
+impl Part {
+    fn of(self, rule: &Rule) -> Option<&Trigger> {
+        match self {
+            Self::When => Some(&rule.when),
+            Self::Until => rule.until.as_ref(),
+            Self::WhileHeld => rule.when.while_held.as_deref(),
+        }
+    }
+}
+
+struct Entry {
+    rule: Rule,
+    /// For each [`Part`].
+    matched: [u64; 3],
     fired: u64,
+    /// What its `until` ends, oldest first.
+    waiting: VecDeque<Ticket>,
+    /// The events that met its `while_held` and were held, oldest first.
+    held: VecDeque<Ticket>,
 }
 
 pub(crate) struct Rulebook {
-    rules: Vec<Rule>,
-    counts: Vec<Counts>,
+    entries: Vec<Entry>,
     /// Rules that name one event. A failure file of the `random` policy has many thousands.
     by_key: FxHashMap<Key, Vec<usize>>,
     keyed_classes: FxHashSet<u64>,
+    /// The triggers that name a moment, the earliest first.
+    alarms: Vec<(Duration, Watch)>,
+    /// Those that are still to ring in this phase.
+    armed: VecDeque<(Duration, Watch)>,
     /// All other triggers.
     watches: Vec<Watch>,
+    phase_began: Duration,
+    pub is_unsynced: UnsyncedProbe,
 }
 
-/// The rules that one event set off, as indices in the order they were written.
+/// The rules that one event or moment set off, as indices in the order they were written.
 #[derive(Default)]
 pub(crate) struct Hits {
     pub due: Vec<usize>,
     pub awaited_by: Vec<usize>,
+    /// Those that want to know if the event is held.
+    pub observed_by: Vec<usize>,
+}
+
+impl Hits {
+    fn add(&mut self, watch: Watch) {
+        match watch.part {
+            Part::When => self.due.push(watch.rule),
+            Part::Until => self.awaited_by.push(watch.rule),
+            Part::WhileHeld => self.observed_by.push(watch.rule),
+        }
+    }
 }
 
 impl Rulebook {
     pub fn new(rules: Vec<Rule>) -> Self {
         let mut by_key = FxHashMap::<Key, Vec<usize>>::default();
-        let mut watches = Vec::new();
+        let (mut watches, mut alarms) = (Vec::new(), Vec::new());
         for (index, rule) in rules.iter().enumerate() {
-            match rule.when.key() {
-                Some(key) => by_key.entry(key).or_default().push(index),
-                None => watches.push(Watch::When(index)),
-            }
-            if rule.until.is_some() {
-                watches.push(Watch::Until(index));
+            for part in [Part::When, Part::Until, Part::WhileHeld] {
+                let (Some(trigger), watch) = (part.of(rule), Watch { rule: index, part }) else { continue };
+                match (trigger.key().filter(|_| part == Part::When), trigger.alarm()) {
+                    (Some(key), _) => by_key.entry(key).or_default().push(index),
+                    (_, Some(time)) => alarms.push((time, watch)),
+                    _ => watches.push(watch),
+                }
             }
         }
-        let keyed_classes = by_key.keys().map(|key| key.class).collect();
+        alarms.sort_by_key(|(time, _)| *time);
+        let entry =
+            |rule| Entry { rule, matched: [0; 3], fired: 0, waiting: VecDeque::new(), held: VecDeque::new() };
         Self {
-            counts: rules.iter().map(|_| Counts::default()).collect(),
-            rules,
+            entries: rules.into_iter().map(entry).collect(),
+            keyed_classes: by_key.keys().map(|key| key.class).collect(),
             by_key,
-            keyed_classes,
+            alarms,
+            armed: VecDeque::new(),
             watches,
+            phase_began: Duration::ZERO,
+            is_unsynced: Box::new(|_, _| false),
         }
+    }
+
+    /// Starts the clock of `after`, for start-up or the workload, or with `None` stops it.
+    pub fn begin(&mut self, boot: Option<bool>, now: Duration) {
+        let belongs =
+            |(_, watch): &(Duration, Watch)| self.trigger(*watch).map(|trigger| trigger.boot) == boot;
+        self.armed = self.alarms.iter().copied().filter(belongs).collect();
+        self.phase_began = now;
+    }
+
+    pub fn next_alarm(&self) -> Option<Duration> {
+        self.armed.front().map(|(time, _)| self.phase_began + *time)
+    }
+
+    pub fn ring(&mut self, now: Duration) -> Option<Hits> {
+        self.next_alarm().filter(|time| *time <= now)?;
+        let ((_, watch), mut hits) = (self.armed.pop_front()?, Hits::default());
+        self.entries[watch.rule].matched[watch.part as usize] = u64::MAX;
+        hits.add(watch);
+        Some(hits)
+    }
+
+    fn trigger(&self, watch: Watch) -> Option<&Trigger> {
+        watch.part.of(self.rule(watch.rule))
     }
 
     pub fn concerns(&self, class: &Class) -> bool {
@@ -66,32 +141,35 @@ impl Rulebook {
 
     /// The triggers worth trying on events of `class`. The caller keeps the answer.
     pub fn watches_for(&self, class: &Class) -> Vec<Watch> {
-        let fits = |watch: &Watch| match *watch {
-            Watch::When(index) => {
-                let rule = &self.rules[index];
-                rule.when.matches_class(class) && rule.action.applies_to(class.op)
-            }
-            Watch::Until(index) => {
-                self.rules[index].until.as_ref().is_some_and(|until| until.matches_class(class))
-            }
+        let fits = |watch: &Watch| {
+            self.trigger(*watch).is_some_and(|trigger| trigger.matches_class(class))
+                && (watch.part != Part::When || self.rule(watch.rule).action.applies_to(class.op))
         };
         self.watches.iter().copied().filter(fits).collect()
     }
 
-    pub fn consult(&mut self, event: &Event<'_>, key: Key, watches: &[Watch]) -> Hits {
+    pub fn consult(
+        &mut self,
+        event: &Event<'_>,
+        key: Key,
+        watches: &[Watch],
+        holds: &Holds,
+        now: Duration,
+    ) -> Hits {
         let mut hits = Hits::default();
         for watch in watches {
-            let (index, trigger, count, list) = match *watch {
-                Watch::When(i) => (i, Some(&self.rules[i].when), &mut self.counts[i].when, &mut hits.due),
-                Watch::Until(i) => {
-                    (i, self.rules[i].until.as_ref(), &mut self.counts[i].until, &mut hits.awaited_by)
-                }
+            let Entry { rule, matched, held, .. } = &mut self.entries[watch.rule];
+            let (Some(trigger), count) = (watch.part.of(rule), &mut matched[watch.part as usize]) else {
+                continue;
             };
-            if let Some(trigger) = trigger.filter(|trigger| trigger.matches_detail(event)) {
-                *count += 1;
-                if trigger.occurrences().contains(count) {
-                    list.push(index);
-                }
+            let matches = *count < *trigger.occurrences().end()
+                && trigger.matches_detail(event)
+                && trigger.after.is_none_or(|after| now >= self.phase_began + after.0)
+                && (trigger.while_held.is_none() || any_held(held, holds))
+                && trigger.while_unsynced.as_ref().is_none_or(|path| (self.is_unsynced)(event.node, path));
+            *count += u64::from(matches);
+            if matches && trigger.occurrences().contains(count) {
+                hits.add(*watch);
             }
         }
         if let Some(exact) = self.by_key.get(&key) {
@@ -102,26 +180,51 @@ impl Rulebook {
     }
 
     pub fn rule(&self, index: usize) -> &Rule {
-        &self.rules[index]
+        &self.entries[index].rule
+    }
+
+    pub fn note_held(&mut self, observers: &[usize], ticket: Ticket, holds: &Holds) {
+        for index in observers {
+            enlist(&mut self.entries[*index].held, ticket, holds);
+        }
+    }
+
+    /// Lets the rule's `until` end `ticket`.
+    pub fn note_waiting(&mut self, index: usize, ticket: Ticket, holds: &Holds) {
+        if self.rule(index).until.is_some() {
+            enlist(&mut self.entries[index].waiting, ticket, holds);
+        }
+    }
+
+    pub fn take_waiting(&mut self, index: usize) -> VecDeque<Ticket> {
+        std::mem::take(&mut self.entries[index].waiting)
     }
 
     /// Whether the event that the rule waits for has already happened and cannot come again.
     pub fn waits_in_vain(&self, index: usize) -> bool {
-        self.rules[index]
-            .until
-            .as_ref()
-            .is_some_and(|until| self.counts[index].until >= *until.occurrences().end())
+        let Entry { rule, matched, .. } = &self.entries[index];
+        rule.until.as_ref().is_some_and(|until| matched[Part::Until as usize] >= *until.occurrences().end())
     }
 
     pub fn fire(&mut self, index: usize) -> &Rule {
-        self.counts[index].fired += 1;
-        &self.rules[index]
+        self.entries[index].fired += 1;
+        self.rule(index)
     }
 
     pub fn fired(&self) -> impl Iterator<Item = Fired> {
-        self.rules
-            .iter()
-            .zip(&self.counts)
-            .map(|(rule, counts)| Fired { rule: rule.clone(), times: counts.fired })
+        self.entries.iter().map(|entry| Fired { rule: entry.rule.clone(), times: entry.fired })
     }
+}
+
+/// Forgets the oldest of `tickets` until one is still held.
+fn any_held(tickets: &mut VecDeque<Ticket>, holds: &Holds) -> bool {
+    while tickets.front().is_some_and(|oldest| !holds.contains(*oldest)) {
+        tickets.pop_front();
+    }
+    !tickets.is_empty()
+}
+
+fn enlist(tickets: &mut VecDeque<Ticket>, ticket: Ticket, holds: &Holds) {
+    any_held(tickets, holds);
+    tickets.push_back(ticket);
 }

@@ -1,17 +1,18 @@
 //! The one place where events are decided. The caller supplies the time, as a [`Duration`] since
 //! any fixed start, and must never let it run backwards.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::event::class_hash;
+use crate::holds::{Holds, NEVER};
 use crate::policy::Moment;
 use crate::rulebook::{Rulebook, Watch};
 use crate::{
-    Action, Class, Crash, Detail, Dice, Event, FileError, Key, Layer, Op, Outcome, Policy, Report, Rule,
-    Seen, Tally, Trigger,
+    Action, Class, Detail, Dice, Event, FileError, Glob, Key, Layer, Op, Outcome, Policy, Report, Rule, Seen,
+    Span, Strike, Tally, Ticket, Trigger,
 };
 
 /// An inspector does not report when an event is done, so one that was waited for gets this long
@@ -20,11 +21,8 @@ const HEAD_START: Duration = Duration::from_millis(1);
 /// Past this many classes, new targets of a node and operation share one class.
 const MOST_CLASSES: usize = 100_000;
 const OTHER_TARGETS: &str = "(other)";
-/// An event waits at most this long for its node to be crashed.
-const CRASH_PATIENCE: Duration = Duration::from_secs(5);
-
-/// Names a held event. Tickets rise, so they also order events with equal deadlines.
-pub type Ticket = u64;
+/// An event waits at most this long for the strike that it set off.
+const STRIKE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, PartialEq)]
 pub enum Decision {
@@ -33,15 +31,19 @@ pub enum Decision {
     Held(Ticket),
 }
 
-/// What only the scheduler's owner can do. An event with a ticket is held until the owner is done.
+/// What only the scheduler's owner can do, in the order given.
 #[derive(Debug, PartialEq)]
 pub enum Order {
     Shell(String),
-    Crash {
-        node: String,
-        crash: Crash,
-        ticket: Ticket,
+    /// `origin` is the node of the event that set it off. It lasts until `outage` is lifted.
+    Strike {
+        strike: Strike,
+        origin: Option<String>,
+        outage: Option<Ticket>,
     },
+    Lift(Ticket),
+    /// This event has waited for the strikes before, and can be [let go](Scheduler::unhold).
+    Release(Ticket),
     /// Note what a crash at this event could leave. The event is not held, so do it at once.
     Survey {
         class: Class,
@@ -66,42 +68,54 @@ struct Known {
     watches: Vec<Watch>,
 }
 
+/// What is to be done with one event. Rules are given by their indices.
+struct Ruling {
+    action: Action,
+    /// `None` if the policy chose the action.
+    rule: Option<usize>,
+    further_strikes: Vec<usize>,
+    /// The rules that want to know if the event is held.
+    observers: Vec<usize>,
+}
+
 pub struct Scheduler {
     seed: u64,
     policy: Box<dyn Policy>,
     rulebook: Rulebook,
     phase: Phase,
     classes: FxHashMap<u64, Known>,
-    held: BTreeSet<(Duration, Ticket)>,
-    last_ticket: Ticket,
-    /// For each rule with an `until`, its entries in `held`, oldest first.
-    awaiting: FxHashMap<usize, VecDeque<(Duration, Ticket)>>,
+    holds: Holds,
+    /// The tickets in `holds` that stand for no event.
+    outages: FxHashSet<Ticket>,
     /// The thread sets that are not on their own scheduling, by class.
     rescheduled: FxHashSet<u64>,
     orders: VecDeque<Order>,
-    /// The rule to apply when each of these operations is done.
-    deferred: FxHashMap<Ticket, usize>,
+    /// The rule to apply when each of these operations is done, and the rules that observe it.
+    deferred: FxHashMap<Ticket, (usize, Vec<usize>)>,
     learning: bool,
     surveying: bool,
     tally: Tally,
     decisions: Option<Vec<Rule>>,
     /// The time spent with something held or rescheduled, up to `now`.
     disturbed: Duration,
+    /// When the program last did something, or waited for a deadline.
+    last_activity: Duration,
     now: Duration,
 }
 
 impl Scheduler {
     /// Starts in [`Phase::Workload`].
     pub fn new(seed: u64, policy: Box<dyn Policy>, rules: Vec<Rule>) -> Self {
+        let mut rulebook = Rulebook::new(rules);
+        rulebook.begin(Some(false), Duration::ZERO);
         Self {
             seed,
             policy,
-            rulebook: Rulebook::new(rules),
+            rulebook,
             phase: Phase::Workload,
             classes: FxHashMap::default(),
-            held: BTreeSet::new(),
-            last_ticket: 0,
-            awaiting: FxHashMap::default(),
+            holds: Holds::default(),
+            outages: FxHashSet::default(),
             rescheduled: FxHashSet::default(),
             orders: VecDeque::new(),
             deferred: FxHashMap::default(),
@@ -110,6 +124,7 @@ impl Scheduler {
             tally: Tally::default(),
             decisions: None,
             disturbed: Duration::ZERO,
+            last_activity: Duration::ZERO,
             now: Duration::ZERO,
         }
     }
@@ -124,6 +139,12 @@ impl Scheduler {
         Self { learning: true, surveying: crash_points, ..self }
     }
 
+    /// `probe` answers `while_unsynced`, given a node and a path. It must not submit an event.
+    pub fn probing(mut self, probe: impl Fn(&str, &Glob) -> bool + Send + 'static) -> Self {
+        self.rulebook.is_unsynced = Box::new(probe);
+        self
+    }
+
     pub fn watches(&self, node: &str, op: Op, target: &str) -> bool {
         let class = |boot| Class { boot, node: node.to_owned(), op, target: target.to_owned() };
         self.learning
@@ -135,8 +156,10 @@ impl Scheduler {
         self.seed
     }
 
-    pub fn enter(&mut self, phase: Phase) {
-        self.phase = phase;
+    pub fn enter(&mut self, phase: Phase, now: Duration) {
+        self.advance(now);
+        (self.phase, self.last_activity) = (phase, now);
+        self.rulebook.begin((phase != Phase::Quiet).then_some(phase == Phase::Boot), now);
     }
 
     pub fn decide(&mut self, event: &Event<'_>, now: Duration) -> Decision {
@@ -146,9 +169,10 @@ impl Scheduler {
             return Decision::Now(Outcome::Proceed);
         }
         if let Detail::Done { ticket } = event.detail {
-            let rule = self.deferred.remove(&ticket).filter(|index| !self.rulebook.waits_in_vain(*index));
-            let action = rule.map_or(Action::Accept, |index| self.rulebook.rule(index).action.clone());
-            return self.act(event, action, rule, Key { class: 0, nth: 0 });
+            return self.decide_done(event, ticket);
+        }
+        if event.op != Op::Threads {
+            self.last_activity = now;
         }
         let boot = self.phase == Phase::Boot;
         self.tally.count_event(event.op.layer());
@@ -165,9 +189,9 @@ impl Scheduler {
         });
         known.seen.count += 1;
         let key = Key { class, nth: known.seen.count };
-        let hits = self.rulebook.consult(event, key, &known.watches);
+        let hits = self.rulebook.consult(event, key, &known.watches, &self.holds, now);
 
-        let ruling = self.fire(&hits.due);
+        let (ruling, further_strikes) = self.fire(&hits.due);
         let action = match ruling {
             Some(index) => self.rulebook.rule(index).action.clone(),
             None if event.op.is_minor() => Action::Accept,
@@ -193,37 +217,59 @@ impl Scheduler {
             Action::Hold(time) if deferred.is_none() => now + time,
             _ => now,
         };
-        for index in hits.awaited_by {
-            self.release_waiters(index, happens_at + HEAD_START);
-        }
+        self.end_waits(&hits.awaited_by, happens_at + HEAD_START);
         if let Some(index) = deferred {
-            self.last_ticket += 1;
-            self.deferred.insert(self.last_ticket, index);
-            Decision::Now(Outcome::ReportDone(self.last_ticket))
-        } else {
-            if self.surveying && event.op.is_crash_point() {
-                self.orders.push_back(Order::Survey { class: named.class(boot), nth: key.nth });
+            further_strikes.into_iter().for_each(|index| self.order_strike(index, Some(event.node)));
+            let ticket = self.holds.new_ticket();
+            self.deferred.insert(ticket, (index, hits.observed_by));
+            return Decision::Now(Outcome::ReportDone(ticket));
+        }
+        if self.surveying && event.op.is_crash_point() {
+            self.orders.push_back(Order::Survey { class: named.class(boot), nth: key.nth });
+        }
+        self.act(event, key, Ruling { action, rule: ruling, further_strikes, observers: hits.observed_by })
+    }
+
+    fn decide_done(&mut self, event: &Event<'_>, ticket: Ticket) -> Decision {
+        match self.deferred.remove(&ticket).filter(|(index, _)| !self.rulebook.waits_in_vain(*index)) {
+            Some((index, observers)) => {
+                let action = self.rulebook.rule(index).action.clone();
+                let ruling = Ruling { action, rule: Some(index), further_strikes: Vec::new(), observers };
+                self.act(event, Key { class: 0, nth: 0 }, ruling)
             }
-            self.act(event, action, ruling, key)
+            None => Decision::Now(Outcome::Proceed),
         }
     }
 
-    fn act(&mut self, event: &Event<'_>, action: Action, ruling: Option<usize>, key: Key) -> Decision {
-        if let Some(crash) = ruling.and_then(|index| self.rulebook.rule(index).as_crash()) {
-            self.tally.crashes += 1;
-            let ticket = self.enqueue(self.now + CRASH_PATIENCE);
-            self.orders.push_back(Order::Crash { node: event.node.to_owned(), crash, ticket });
+    fn act(&mut self, event: &Event<'_>, key: Key, ruling: Ruling) -> Decision {
+        let Ruling { action, rule, further_strikes, observers } = ruling;
+        let strike = rule.filter(|_| action.strikes());
+        strike
+            .into_iter()
+            .chain(further_strikes)
+            .for_each(|index| self.order_strike(index, Some(event.node)));
+        if strike.is_some() {
+            let ticket = self.holds.add(self.now + STRIKE_PATIENCE);
+            self.orders.push_back(Order::Release(ticket));
             return Decision::Held(ticket);
         }
         if event.op.layer() == Layer::Fs && action.fault().is_some() {
             self.orders.push_back(Order::Excuse { node: event.node.to_owned() });
         }
         let outcome = match (action, event.detail) {
-            (Action::Hold(time), _) => return Decision::Held(self.hold(self.now + time, ruling)),
+            (Action::Hold(time), _) => {
+                self.tally.held += 1;
+                let ticket = self.holds.add(self.now + time);
+                self.rulebook.note_held(&observers, ticket, &self.holds);
+                rule.into_iter().for_each(|index| self.rulebook.note_waiting(index, ticket, &self.holds));
+                return Decision::Held(ticket);
+            }
             (Action::IoError, _) => Outcome::Fail(FileError::Io),
             (Action::Fail(error), _) => Outcome::Fail(error),
             (Action::ShortWrite, _) => Outcome::Short,
             (Action::Drop, _) => Outcome::Drop,
+            (Action::Duplicate, _) => Outcome::Duplicate,
+            (Action::Reset, _) => Outcome::Reset,
             (Action::Schedule(policy), Detail::ThreadSet { threads, millicores }) => {
                 self.rescheduled.insert(key.class);
                 let dice = &mut Dice::for_event(!self.seed, key);
@@ -241,82 +287,109 @@ impl Scheduler {
         Decision::Now(outcome)
     }
 
-    /// Fires every due rule that leaves the event undecided, and the first that decides it.
-    fn fire(&mut self, due: &[usize]) -> Option<usize> {
-        let mut ruling = None;
+    /// Fires every due rule that leaves the event undecided, the first that decides it, and the
+    /// strikes after that one, which it returns as well.
+    fn fire(&mut self, due: &[usize]) -> (Option<usize>, Vec<usize>) {
+        let (mut ruling, mut further_strikes) = (None, Vec::new());
         for &index in due {
-            if !self.rulebook.rule(index).action.decides() {
-                if let Action::Shell(command) = &self.rulebook.fire(index).action {
-                    self.orders.push_back(Order::Shell(command.clone()));
+            let rule = self.rulebook.rule(index);
+            match ruling.map(|first| &self.rulebook.rule(first).action) {
+                _ if self.rulebook.waits_in_vain(index) => continue,
+                _ if !rule.action.decides() => {}
+                None => ruling = Some(index),
+                Some(first) if rule.action.strikes() && !rule.when.done && *first != Action::Accept => {
+                    further_strikes.push(index);
                 }
-            } else if ruling.is_none() && !self.rulebook.waits_in_vain(index) {
-                self.rulebook.fire(index);
-                ruling = Some(index);
+                Some(_) => continue,
+            }
+            if let Action::Shell(command) = &self.rulebook.fire(index).action {
+                self.orders.push_back(Order::Shell(command.clone()));
             }
         }
-        ruling
+        (ruling, further_strikes)
     }
 
-    fn hold(&mut self, deadline: Duration, ruling: Option<usize>) -> Ticket {
-        self.tally.held += 1;
-        let entry = (deadline, self.enqueue(deadline));
-        if let Some(index) = ruling.filter(|index| self.rulebook.rule(*index).until.is_some()) {
-            let waiters = self.awaiting.entry(index).or_default();
-            while waiters.front().is_some_and(|oldest| !self.held.contains(oldest)) {
-                waiters.pop_front();
-            }
-            waiters.push_back(entry);
-        }
-        self.last_ticket
+    fn order_strike(&mut self, index: usize, origin: Option<&str>) {
+        let Some(strike) = self.rulebook.rule(index).as_strike() else { return };
+        let outage = self.admit(&strike, self.now);
+        outage.into_iter().for_each(|outage| self.rulebook.note_waiting(index, outage, &self.holds));
+        self.orders.push_back(Order::Strike { strike, origin: origin.map(str::to_owned), outage });
     }
 
-    fn enqueue(&mut self, deadline: Duration) -> Ticket {
-        self.last_ticket += 1;
-        self.held.insert((deadline, self.last_ticket));
-        self.last_ticket
+    /// Counts a strike, and times the outage that it causes.
+    pub fn admit(&mut self, strike: &Strike, now: Duration) -> Option<Ticket> {
+        self.advance(now);
+        self.tally.count_blow(&strike.blow);
+        let outage = self.holds.add(match strike.span {
+            Span::Instant => return None,
+            Span::For(time) => now + time,
+            Span::Open => NEVER,
+        });
+        self.outages.insert(outage);
+        Some(outage)
     }
 
-    fn release_waiters(&mut self, index: usize, at: Duration) {
-        for (deadline, ticket) in self.awaiting.remove(&index).unwrap_or_default() {
-            if self.held.remove(&(deadline, ticket)) {
-                self.held.insert((deadline.min(at), ticket));
-            }
+    fn end_waits(&mut self, rules: &[usize], at: Duration) {
+        for index in rules {
+            self.rulebook.take_waiting(*index).into_iter().for_each(|ticket| self.holds.hasten(ticket, at));
         }
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.held.first().map(|(deadline, _)| *deadline)
+        let hold = self.holds.first().map(|(deadline, _)| deadline).filter(|deadline| *deadline != NEVER);
+        hold.into_iter().chain(self.rulebook.next_alarm()).min()
     }
 
-    /// The next event to release, by deadline and then by arrival.
+    /// The next event or outage to end, by deadline and then by arrival. Orders may come of it.
     pub fn pop_due(&mut self, now: Duration) -> Option<Ticket> {
-        if self.next_deadline()? > now { None } else { self.pop_early(now) }
+        if self.next_deadline()? > now {
+            return None;
+        }
+        self.advance(now);
+        while let Some(hits) = self.rulebook.ring(now) {
+            self.end_waits(&hits.awaited_by, now);
+            self.fire(&hits.due).0.into_iter().for_each(|index| self.order_strike(index, None));
+        }
+        self.holds.first().filter(|(deadline, _)| *deadline <= now).and_then(|_| self.pop_early(now))
     }
 
     /// Like [`Self::pop_due`], but without waiting for the deadline.
     pub fn pop_early(&mut self, now: Duration) -> Option<Ticket> {
-        self.advance(now);
-        self.held.pop_first().map(|(_, ticket)| ticket)
+        let (_, ticket) = self.holds.first()?;
+        self.unhold(ticket, now);
+        Some(ticket)
     }
 
     pub fn unhold(&mut self, ticket: Ticket, now: Duration) {
         self.advance(now);
-        self.held.retain(|(_, held)| *held != ticket);
+        self.holds.remove(ticket);
+        if self.outages.remove(&ticket) {
+            self.orders.push_back(Order::Lift(ticket));
+        }
     }
 
     pub fn pop_order(&mut self) -> Option<Order> {
         self.orders.pop_front()
     }
 
-    /// How long the program has had something held or rescheduled. Overlapping time counts once.
+    /// How long the program has had something held, rescheduled or struck. Overlapping time counts once.
     pub fn disturbed(&mut self, now: Duration) -> Duration {
         self.advance(now);
         self.disturbed
     }
 
+    /// How long there has been no event but thread scans, and no deadline to wait for.
+    pub fn idle(&mut self, now: Duration) -> Duration {
+        self.advance(now);
+        now - self.last_activity
+    }
+
     fn advance(&mut self, now: Duration) {
-        if !self.held.is_empty() || !self.rescheduled.is_empty() {
+        if self.holds.first().is_some() || !self.rescheduled.is_empty() {
             self.disturbed += now - self.now;
+        }
+        if self.next_deadline().is_some() {
+            self.last_activity = now;
         }
         self.now = now;
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use orchestrator_core::policy::{Allowed, Choice, Planner};
 use orchestrator_core::{
-    Action, Crash, Decision, Detail, Event, Fault, FileError, Layer, Op, Order, Outcome, Phase, Rule,
-    Scheduler, Seen, ThreadPolicy,
+    Action, Blow, Crash, Decision, Detail, Event, Fault, FileError, Layer, Op, Order, Outcome, Phase, Rule,
+    Scheduler, Seen, Span, Strike, ThreadPolicy,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -29,7 +29,12 @@ fn file<'a>(node: &'a str, op: Op, path: &'a str) -> Event<'a> {
 }
 
 fn send<'a>(node: &'a str, to: &'a str) -> Event<'a> {
-    Event { node, op: Op::Send, target: to, detail: Detail::Packet { to, port: Some(80), length: 1 } }
+    Event {
+        node,
+        op: Op::Send,
+        target: to,
+        detail: Detail::Packet { to, port: Some(80), length: 1, sender: node, receiver: to },
+    }
 }
 
 fn threads() -> Event<'static> {
@@ -51,6 +56,10 @@ fn with_rules(rules: &[&str]) -> Scheduler {
         Choice::Dumb.build(Allowed::default()),
         rules.iter().map(|rule| parse(rule).unwrap()).collect(),
     )
+}
+
+fn orders(scheduler: &mut Scheduler) -> Vec<Order> {
+    std::iter::from_fn(|| scheduler.pop_order()).collect()
 }
 
 fn random(seed: u64, delay: &str, fault_rate: f64, faults: &[Fault]) -> Scheduler {
@@ -166,7 +175,7 @@ fn equal_deadlines_keep_their_order_and_do_not_add_up() {
 fn random_faults_come_at_their_rate_and_only_where_allowed() {
     let mut scheduler = random(1, "0ms", 0.1, &[Fault::Drop]);
     let mut failures = |event, phase| {
-        scheduler.enter(phase);
+        scheduler.enter(phase, ms(0));
         (0..10_000).filter(|_| scheduler.decide(&event, ms(0)) != PROCEED).count()
     };
     assert!((900..1100).contains(&failures(send("a", "b"), Phase::Workload)));
@@ -212,9 +221,9 @@ fn start_up_shifts_no_count_of_the_workload() {
         "when = { op = 'send', nth = 1 }; do = 'drop'",
         "when = { boot = true, nth = 2 }; do = 'drop'",
     ]);
-    scheduler.enter(Phase::Boot);
+    scheduler.enter(Phase::Boot, ms(0));
     assert_eq!([(); 3].map(|()| scheduler.decide(&send("a", "b"), ms(0))), [PROCEED, DROP, PROCEED]);
-    scheduler.enter(Phase::Workload);
+    scheduler.enter(Phase::Workload, ms(0));
     assert_eq!([(); 2].map(|()| scheduler.decide(&send("a", "b"), ms(0))), [DROP, PROCEED]);
 }
 
@@ -371,7 +380,11 @@ fn a_crash_after_an_operation_waits_for_its_report_and_then_for_its_owner() {
     let done = Event { detail: Detail::Done { ticket }, ..rename };
     let Decision::Held(held) = scheduler.decide(&done, ms(1)) else { panic!("not held") };
     let crash = Crash::PowerLoss("torn:3".parse().unwrap());
-    assert_eq!(scheduler.pop_order(), Some(Order::Crash { node: "a".into(), crash, ticket: held }));
+    let strike = Strike { blow: Blow::Crash(crash), on: None, span: Span::Instant };
+    assert_eq!(
+        orders(&mut scheduler),
+        [Order::Strike { strike, origin: Some("a".into()), outage: None }, Order::Release(held)]
+    );
     scheduler.unhold(held, ms(2));
     assert_eq!((scheduler.next_deadline(), scheduler.decide(&done, ms(3))), (None, PROCEED));
     assert_eq!(scheduler.report().tally.events(Layer::Fs), 1);

@@ -44,7 +44,7 @@ impl Launcher {
     }
 
     /// Whether `uid` is root or the user whom commands run as.
-    pub fn trust(&self) -> impl Fn(u32) -> bool + Send + use<> {
+    pub fn trust(&self) -> impl Fn(u32) -> bool + Send + Sync + use<> {
         let user = self.invoker.as_ref().map_or(Uid::effective(), |invoker| invoker.uid);
         move |uid| uid == 0 || uid == user.as_raw()
     }

@@ -13,9 +13,9 @@ mod sync_calls;
 mod user;
 mod worker;
 
-pub use halt::{Dying, halt};
+pub use halt::{Dying, halt, pause, resume, when_ended};
 pub use launcher::Launcher;
-pub use network::{Host, MOST_HOSTS, Router};
+pub use network::{Host, MOST_HOSTS, Router, in_network_of};
 pub use signals::{Received, Signals, reap};
 pub use sync_calls::watch_sync_calls;
 pub use user::Invoker;

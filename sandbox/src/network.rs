@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::sethostname;
 
@@ -83,6 +83,19 @@ pub(crate) fn enter_new() -> Result<Netlink> {
     Ok(netlink)
 }
 
+/// Does `work` in the network namespace of `process`. Threads that it starts stay there.
+pub fn in_network_of<T: Send>(process: i32, work: impl FnOnce() -> T + Send) -> Result<T> {
+    let theirs = File::open(format!("/proc/{process}/ns/net"))
+        .with_context(|| format!("cannot use process {process}"))?;
+    ensure!(
+        theirs.metadata()?.ino() != fs::metadata("/proc/thread-self/ns/net")?.ino(),
+        "process {process} has no network namespace of its own, so all traffic here would be disturbed; \
+         pick its packets with an iptables rule, and use --queue"
+    );
+    on_own_thread(|| setns(theirs, CloneFlags::CLONE_NEWNET).map(|()| work()))
+        .with_context(|| format!("cannot enter the network of process {process}"))
+}
+
 fn new_namespaces(hostname: &str) -> Result<(Namespaces, Netlink)> {
     let netlink = enter_new()?;
     unshare(CloneFlags::CLONE_NEWUTS)?;
@@ -93,7 +106,7 @@ fn new_namespaces(hostname: &str) -> Result<(Namespaces, Netlink)> {
 }
 
 /// Namespaces belong to threads, so a short-lived one can enter them without having to come back.
-fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join().expect("a namespace thread panicked"))
 }
 

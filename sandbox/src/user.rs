@@ -1,10 +1,14 @@
 //! The user behind sudo. Their commands run as them, and their files stay theirs.
 
 use std::ffi::CString;
+use std::fs::File;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use nix::unistd::{Gid, Uid, User, getgrouplist, setfsgid, setfsuid, setgid, setgroups, setuid};
+
+use crate::network::on_own_thread;
 
 #[derive(Clone)]
 pub struct Invoker {
@@ -45,6 +49,11 @@ impl Invoker {
             setfsuid(invoker.uid);
         }
         Ok(())
+    }
+
+    /// Makes or empties a file, as the invoker if there is one.
+    pub fn create(path: &Path) -> Result<File> {
+        on_own_thread(|| Self::adopt_for_files().and_then(|()| Ok(File::create(path)?)))
     }
 
     pub(crate) fn describe_to(&self, command: &mut Command) {

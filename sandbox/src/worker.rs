@@ -49,7 +49,7 @@ fn enter_namespaces(network: Network) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC).context("cannot make a mount namespace")?;
     mounts::detach_from_host()?;
     if network == Network::Private {
-        network::enter_new()?;
+        network::enter_new()?.tune_loopback()?;
     }
     Ok(())
 }

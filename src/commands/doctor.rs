@@ -76,15 +76,20 @@ fn files() -> Result<()> {
 
 fn packets() -> Result<()> {
     let core = quiet_core();
-    let config = inspector_net::Config { queue: 0, hosts: Vec::new(), node: String::new() };
+    let config = inspector_net::Config {
+        traffic: Traffic::Loopback,
+        hosts: Vec::new(),
+        node: String::new(),
+        duplicates: false,
+        capture: None,
+    };
     let inspector = inspector_net::Inspector::start(config, core.clone())?;
-    inspector_net::divert(Traffic::Local, 0)?;
     let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
     socket.set_read_timeout(Some(std::time::Duration::from_secs(5)))?;
     socket.send_to(b"?", socket.local_addr()?)?;
     socket.recv(&mut [0]).context("a queued packet did not arrive")?;
     ensure!(core.report().tally.events(Layer::Net) > 0, "a packet bypassed the queue");
-    inspector.finish()
+    inspector.finish().map(drop)
 }
 
 fn threads(policy: ThreadPolicy) -> Result<()> {

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
-use campaign::control::{self, Account, Request, Verb};
+use anyhow::{Result, bail};
+use campaign::control::{self, Account, Demand, Request, Verb};
 use clap::{Args, Parser};
 use inspector_fs::{Config, Disk, Model, Mount, Ownership, Timing, unmount};
 use nix::errno::Errno;
+use orchestrator_core::{Blow, Crash, Order, Span, Strike};
 use sandbox::Network;
 use sandbox::privileges::Ability;
 
@@ -103,7 +104,7 @@ impl Switch {
     fn throw(&self, verb: Verb, timing: Timing) -> Result<Account> {
         let losses = verb.apply(&self.disk, timing)?;
         let caveat = (self.is_deaf && !losses.listed.is_empty()).then(|| DEAF.to_owned());
-        Ok(Account { node: self.node.clone(), verb, losses, caveat })
+        Ok(Account { node: self.node.clone(), verb, losses, caveat, state: None })
     }
 
     fn throw_and_tell(&self, verb: Verb, timing: Timing) {
@@ -120,8 +121,13 @@ impl Switch {
     fn offer_to_ctl(self, session: &mut Session, mount: &Mount) -> Result<()> {
         let address = control::address_of_mount(mount.device_number()?);
         session.launcher.set_variable(control::VARIABLE, address.clone());
-        control::serve(&address, session.launcher.trust(), move |Request { verb, nodes }| {
-            ensure!(verb != Verb::Kill, "nmz-fs has no node to kill; use kill(1)");
+        control::serve(&address, session.launcher.trust(), move |Request { demand, nodes }| {
+            let verb = match demand {
+                Demand::Strike(Blow::Crash(Crash::PowerLoss(keep)), Span::Instant) => Verb::PowerLoss(keep),
+                Demand::Sync => Verb::Sync,
+                Demand::Status => Verb::Status,
+                _ => bail!("nmz-fs has no node to kill, pause, part or wait for; that needs `nmz run`"),
+            };
             if let Some(other) = nodes.iter().find(|node| **node != self.node) {
                 bail!("`{other}` is neither an inspected folder nor this inspector's name, `{}`", self.node);
             }
@@ -171,7 +177,8 @@ fn run(session: &mut Session, dir: &Path, options: &DiskOptions, command: &[OsSt
     switch.clone().offer_to_ctl(session, &mount)?;
 
     let crashed = Rc::clone(&mount);
-    session.on_crash = Box::new(move |crash| {
+    session.on_order = Box::new(move |order| {
+        let Order::Strike { strike: Strike { blow: Blow::Crash(crash), .. }, .. } = order else { return };
         let dying = sandbox::halt(|_| true);
         crashed.abandon_holds();
         dying.wait();

@@ -3,6 +3,7 @@
 mod ctl;
 mod doctor;
 pub mod fs;
+mod judge;
 pub mod net;
 pub mod nmz;
 pub mod proc;

@@ -1,27 +1,32 @@
 //! `nmz-net`
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::path::PathBuf;
 
-use anyhow::Result;
-use clap::{Parser, Subcommand};
+use anyhow::{Context, Result};
+use clap::{ArgGroup, Args, Parser, Subcommand};
 use inspector_net::{Config, Inspector, Traffic};
-use sandbox::Network;
-use sandbox::privileges::Ability;
+use orchestrator_core::{Blow, Names, Order, Partition, Strike};
+use sandbox::privileges::{self, Ability};
+use sandbox::{Invoker, Network};
 
 use crate::options::InspectorOptions;
 use crate::session::{Scope, Session, inspect};
 
 const LAYER: (Ability, &str) = (Ability::Network, "net");
-const PRIVATE_QUEUE: u16 = 0;
 
-/// Holds and drops packets
+/// Holds, drops and partitions packets
 #[derive(Parser)]
 #[command(
     name = "nmz-net",
     version,
     subcommand_negates_reqs = true,
     args_conflicts_with_subcommands = true,
-    after_help = "Example:
+    group = ArgGroup::new("source").required(true),
+    after_help = "Examples:
+  sudo nmz-net --pid \"$(docker inspect -f '{{.State.Pid}}' db1)\" --delay 1ms..20ms
+
   sudo iptables -A INPUT -p tcp --dport 2379 -j NFQUEUE --queue-num 42 --queue-bypass
   sudo nmz-net --queue 42 --delay 1ms..20ms"
 )]
@@ -29,10 +34,22 @@ pub struct Arguments {
     #[command(subcommand)]
     run: Option<Run>,
     /// Serves the queue of your own `iptables ... -j NFQUEUE --queue-num N` until it is stopped
-    #[arg(long, value_name = "N", required = true)]
+    #[arg(long, value_name = "N", group = "source")]
     queue: Option<u16>,
+    /// Inspects the network namespace of this process, such as a container's, until it is stopped
+    #[arg(long, group = "source", value_parser = clap::value_parser!(i32).range(1..))]
+    pid: Option<i32>,
     #[command(flatten)]
-    options: InspectorOptions,
+    options: Options,
+}
+
+#[derive(Args)]
+struct Options {
+    /// Saves the packets as pcapng, with holds and drops as comments
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+    #[command(flatten)]
+    inspector: InspectorOptions,
 }
 
 #[derive(Subcommand)]
@@ -44,35 +61,73 @@ enum Run {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
         #[command(flatten)]
-        options: InspectorOptions,
+        options: Options,
     },
 }
 
-pub fn execute(arguments: Arguments) -> Result<u8> {
-    match arguments.run {
-        Some(Run::Run { command, options }) => {
-            inspect(options, LAYER, Scope::Private(Network::Private), |session| {
-                let inspector = start(session, PRIVATE_QUEUE)?;
-                inspector_net::divert(Traffic::Local, PRIVATE_QUEUE)?;
-                let code = session.await_exit(session.spawn(&command)?)?;
-                inspector.finish().map(|()| code)
+pub fn execute(Arguments { run, queue, pid, options }: Arguments) -> Result<u8> {
+    match (run, queue, pid) {
+        (Some(Run::Run { command, options }), ..) => {
+            serve(options, Scope::Private(Network::Private), None, Traffic::Loopback, |session| {
+                session.await_exit(session.spawn(&command)?)
             })
         }
-        None => inspect(arguments.options, LAYER, Scope::Host, |session| {
-            let queue = arguments.queue.expect("clap requires --queue where there is no subcommand");
-            let inspector = start(session, queue)?;
+        (_, Some(queue), _) => serve(options, Scope::Host, None, Traffic::Queue(queue), |session| {
             log::info!("serving queue {queue}");
             session.await_stop();
-            inspector.finish()?;
             log::info!("your iptables rule remains, and without --queue-bypass it now drops its packets");
             Ok(0)
         }),
+        (.., pid) => {
+            let pid = pid.expect("clap requires --queue or --pid where there is no subcommand");
+            privileges::require(&[Ability::Namespaces])?;
+            serve(options, Scope::Host, Some(pid), Traffic::Borrowed, |session| {
+                sandbox::when_ended(pid, session.stopper())?;
+                log::info!("inspecting the network of process {pid}");
+                session.await_stop();
+                Ok(0)
+            })
+        }
     }
 }
 
-fn start(session: &Session, queue: u16) -> Result<Inspector> {
-    Inspector::start(
-        Config { queue, hosts: Vec::new(), node: session.node.clone() },
-        session.orchestrator.clone(),
-    )
+/// Inspects during `work`, in the network of `process` if there is one.
+fn serve(
+    Options { pcap, inspector }: Options,
+    scope: Scope,
+    process: Option<i32>,
+    traffic: Traffic,
+    work: impl FnOnce(&Session) -> Result<u8>,
+) -> Result<u8> {
+    inspect(inspector, LAYER, scope, |session| {
+        let create =
+            |path: PathBuf| Invoker::create(&path).with_context(|| format!("cannot make {}", path.display()));
+        let capture: Option<File> = pcap.map(create).transpose()?;
+        let (node, duplicates) = (session.node.clone(), session.duplicates);
+        let start = || {
+            Inspector::start(
+                Config { traffic, hosts: Vec::new(), node, duplicates, capture },
+                session.orchestrator.clone(),
+            )
+        };
+        let inspector = match process {
+            Some(process) => sandbox::in_network_of(process, start)?,
+            None => start(),
+        }?;
+
+        let links = inspector.links().clone();
+        session.on_order = Box::new(move |order| match order {
+            Order::Strike {
+                strike: Strike { blow: Blow::Partition { from, way, reject }, on: Some(on), .. },
+                outage: Some(outage),
+                ..
+            } => links.cut(outage, Partition { on, from: from.unwrap_or_else(Names::everyone), way, reject }),
+            Order::Strike { .. } => links.heal(None),
+            Order::Lift(outage) => links.heal(Some(outage)),
+            _ => {}
+        });
+        let code = work(session)?;
+        inspector.finish()?.inspect(|warning| log::warn!("{warning}"));
+        Ok(code)
+    })
 }

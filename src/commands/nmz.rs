@@ -7,7 +7,7 @@ use clap::{Args, Parser};
 use orchestrator_core::Server;
 use sandbox::Signals;
 
-use super::{ctl, doctor, run};
+use super::{ctl, doctor, judge, run};
 use crate::options::CoreOptions;
 use crate::session::Session;
 
@@ -18,6 +18,7 @@ pub enum Arguments {
     Run(run::Run),
     Replay(run::Replay),
     Ctl(ctl::Ctl),
+    Judge(judge::Judge),
     Serve(Serve),
     /// Says what this machine permits, and how to get the rest
     Doctor,
@@ -43,6 +44,7 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
         Arguments::Run(arguments) => run::run(arguments),
         Arguments::Replay(arguments) => run::replay(arguments),
         Arguments::Ctl(arguments) => ctl::execute(arguments),
+        Arguments::Judge(arguments) => judge::execute(&arguments),
         Arguments::Serve(arguments) => serve(&arguments),
         Arguments::Doctor => doctor::execute(),
         Arguments::OneRun => campaign::run::serve(),
@@ -50,7 +52,7 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
 }
 
 fn serve(arguments: &Serve) -> Result<u8> {
-    Session::local(Signals::take_over()?, String::new(), &arguments.core, false)?.conduct(|session| {
+    Session::local(Signals::take_over()?, String::new(), &arguments.core, |_| false)?.conduct(|session| {
         let _server = Server::start(&arguments.socket, session.orchestrator.clone())?;
         log::info!("listening on {}", arguments.socket.display());
         session.await_stop();

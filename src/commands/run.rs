@@ -97,6 +97,9 @@ struct Output {
     /// Where history, logs and failure files are kept
     #[arg(long, value_name = "DIR", default_value = ".nmz")]
     store: PathBuf,
+    /// Saves each run's packets beside its logs, with holds and drops as comments
+    #[arg(long)]
+    pcap: bool,
     /// Prints one JSON object on standard output, and all else on standard error
     #[arg(long)]
     json: bool,
@@ -120,19 +123,20 @@ pub fn run(arguments: Run) -> Result<u8> {
         scenario.set_timeout(timeout);
     }
     ensure!(
-        arguments.policy.fault_rate.is_none() || scenario.faults.iter().any(|fault| !fault.is_crash()),
+        arguments.policy.fault_rate.is_none() || scenario.faults.iter().any(|fault| fault.is_per_event()),
         "--fault-rate needs faults to inject; add --faults drop,io-error"
     );
 
     let unlimited = if arguments.time.is_some() { u64::MAX } else { DEFAULT_RUNS };
     let options = Options {
-        mode: Mode::Search(arguments.policy.choice()?),
+        mode: Mode::Search(arguments.policy.choice(scenario.policy)?),
         runs: arguments.runs.map_or(unlimited, NonZeroU64::get),
         time: arguments.time,
         keep_going: arguments.keep_going,
         jobs: arguments.jobs.map(|jobs| jobs.get().into()),
         seed: arguments.policy.seed(scenario.seed),
         store: arguments.output.store,
+        captures: arguments.output.pcap,
     };
     conduct(&scenario, &options, arguments.output.json)
 }
@@ -168,6 +172,7 @@ pub fn replay(Replay { failure, runs, output }: Replay) -> Result<u8> {
         jobs: None,
         seed: scenario.seed.unwrap_or(0),
         store: output.store,
+        captures: output.pcap,
     };
     conduct(&scenario, &options, output.json)
 }

@@ -19,8 +19,8 @@ fn in_a_scenario() {
         ("timout = '1s'".into(), &["nmz.toml", "line 2", "unknown field `timout`", "`timeout`"]),
         ("timeout = 60".into(), &["line 2", "with a unit"]),
         ("timeout = 'soon'".into(), &["line 2", "`soon` is not a duration"]),
-        ("faults = ['meteor']".into(), &["line 2", "`io-error`, `kill`, `power-loss`"]),
-        ("format = 2\nnew_key = 1".into(), &["has format 2", "upgrade"]),
+        ("faults = ['meteor']".into(), &["line 2", "`pause`, `kill`, `power-loss`"]),
+        ("format = 99\nnew_key = 1".into(), &["has format 99", "upgrade"]),
         ("folder = 'gone'".into(), &["`folder`", "gone"]),
         ("dirs = ['gone']".into(), &["cannot use the folder gone"]),
         (format!("{node}name = 'db; rm'"), &["line 5", "cannot be a host name"]),
@@ -30,7 +30,7 @@ fn in_a_scenario() {
         ("[[rule]]\nwhen = { op = 'send' }\ndo = 'drop'".into(), &["rule 1", "add \"drop\" to `faults`"]),
         (
             "[[rule]]\nwhen = { node = 'db9' }\ndo = 'nothing'".into(),
-            &["rule 1", "no such node; there are: main"],
+            &["rule 1", "; there are: main"],
         ),
     ];
     for (text, words) in cases {

@@ -161,7 +161,7 @@ fn a_node_is_killed_with_its_children_and_comes_back_before_the_check() {
     assert_eq!(lab.read("starts"), "3 2 3\n");
     assert!(
         lab.read(".nmz/runs/1/workload.log")
-            .starts_with("db2: 1 change unsynced:\n  write log, bytes 5..11, by sh")
+            .starts_with("db2: running\ndb2: 1 change unsynced:\n  write log, bytes 5..11, by sh")
     );
     assert_eq!(lab.read(".nmz/runs/1/db2.log"), "up\n[nmz: restarted after a power cut]\nup\n");
 }
@@ -182,7 +182,7 @@ fn a_node_that_a_torn_first_write_keeps_from_starting_fails_only_with_boot_fault
     run_scenario(&lab, "--runs 20", &format!("boot_faults = true\n{text}"))
         .exits(1)
         .says("db exited 1 after a power cut")
-        .says("a torn write");
+        .says("write f, bytes ");
 }
 
 #[test]
@@ -229,7 +229,7 @@ fn crashes_that_could_not_be_judged_are_refused() {
     lab.sh("nmz run --faults power-loss -- true").exits(2).says("add --check");
     lab.sh("nmz run --faults power-loss --check true --only net -- true").exits(2).says("add fs");
     lab.rules(&["when = { op = 'write' }; do = 'kill'"]);
-    lab.sh("mkdir d; nmz-fs mount --rules rules.toml d d").exits(2).says("only `nmz run` and `nmz-fs run`");
+    lab.sh("mkdir d; nmz-fs mount --rules rules.toml d d").exits(2).says("this rule needs `nmz run`");
     lab.sh("nmz ctl status").exits(2).says("name the mount point");
     lab.sh("nmz ctl status d").exits(2).says("no nmz-fs");
     lab.sh("nmz ctl power-loss --keep shredded d").exits(2).says("expected one of: none, all");

@@ -144,8 +144,8 @@ fn ports_that_the_kernel_chose_stay_out_of_keys() {
     };
     let first = keys();
     assert!(
-        first.contains("nmz-net: net send 127.0.0.1:#1")
-            && first.contains("nmz-net: net send 127.0.0.1 from :#1"),
+        first.contains("nmz-net: net send stale-cache:#1")
+            && first.contains("nmz-net: net send stale-cache from :#1"),
         "{first:?}"
     );
     assert_eq!(first, keys());

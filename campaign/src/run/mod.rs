@@ -3,13 +3,14 @@
 //!
 //! The campaign executes itself with [`SUBCOMMAND`], and writes a [`Job`] as one line of JSON to a
 //! socket on the child's standard input. An [`Outcome`] comes back the same way. If the campaign
-//! closes its end, or dies, the run is cancelled.
+//! closes its end, or dies, the run is cancelled. Captured packets go to the child's standard output.
 
 mod output;
 mod stage;
 mod supervisor;
 mod survey;
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
@@ -30,6 +31,9 @@ use crate::wire::{receive, send};
 
 /// A program that calls [`search`](crate::search) must call [`serve`] when this is its one argument.
 pub const SUBCOMMAND: &str = "one-run";
+pub(crate) const FAULTS_LOG: &str = "faults";
+/// The most that the check of a history may take.
+pub const JUDGING_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Job {
@@ -39,9 +43,10 @@ pub(crate) struct Job {
     pub policy: Choice,
     /// Later runs are planned from this one.
     pub teaches: bool,
+    pub captures: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Outcome {
     /// `None` if the run was cancelled.
     pub verdict: Option<Verdict>,
@@ -54,8 +59,13 @@ pub(crate) struct Outcome {
     pub sites: Vec<Site>,
     pub crashes: Vec<Account>,
     pub warnings: Vec<String>,
+    /// The processes of a bare command that served others.
+    pub servers: Vec<String>,
     pub length: Duration,
+    pub workload_length: Duration,
     pub cpu: Duration,
+    #[serde(skip)]
+    pub capture: Option<File>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -64,20 +74,15 @@ pub struct Log {
     pub text: String,
 }
 
+impl Log {
+    fn new(name: &str, text: String) -> Self {
+        Self { name: name.to_owned(), text }
+    }
+}
+
 impl Outcome {
     pub fn error(error: &anyhow::Error) -> Self {
-        Self {
-            verdict: Some(Verdict::Error(format!("{error:#}"))),
-            timed_out: false,
-            witness: None,
-            logs: Vec::new(),
-            report: Report::default(),
-            sites: Vec::new(),
-            crashes: Vec::new(),
-            warnings: Vec::new(),
-            length: Duration::ZERO,
-            cpu: Duration::ZERO,
-        }
+        Self { verdict: Some(Verdict::Error(format!("{error:#}"))), ..Self::default() }
     }
 
     pub fn failed(&self) -> bool {
@@ -91,7 +96,11 @@ impl Outcome {
     }
 
     pub fn witness(&self) -> Option<Log> {
-        self.logs.iter().find(|log| Some(&log.name) == self.witness.as_ref()).cloned()
+        self.log(self.witness.as_ref()?).cloned()
+    }
+
+    pub fn log(&self, name: &str) -> Option<&Log> {
+        self.logs.iter().find(|log| log.name == name)
     }
 }
 

@@ -30,7 +30,7 @@ use self::history::{Change, History, Kind};
 use self::journal::{Entry, Journal};
 use crate::caller::Caller;
 use crate::descriptors::{self, Descriptor};
-use crate::inode::{Id, Inode};
+use crate::inode::{Id, Inode, Slot};
 use crate::sys;
 
 /// What a disk writes at once.
@@ -209,6 +209,12 @@ impl Unsynced {
 
     pub fn count(&self) -> u64 {
         self.changes + self.journal.len() as u64
+    }
+
+    /// Where content or a name has changed.
+    pub fn paths(&self) -> impl Iterator<Item = String> {
+        let names = self.journal.entries.iter().flat_map(Entry::slots).map(Slot::path);
+        self.histories.values().map(|history| history.inode.path()).chain(names)
     }
 
     /// fsync(2) of a file or a folder.

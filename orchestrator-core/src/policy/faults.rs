@@ -168,25 +168,29 @@ impl FaultPlanner {
     pub fn any_crash(&self, dice: &mut Dice) -> Option<Rule> {
         let syncs: Vec<&Seen> = self.classes.iter().filter(|seen| seen.class.op.ends_risk()).collect();
         let pool = if syncs.is_empty() || dice.chance(0.5) { self.classes.iter().collect() } else { syncs };
-        let Seen { class, count } = pool.get(dice.below(pool.len() as u64) as usize)?;
+        let Seen { class, count } = dice.pick(&pool)?;
         let cuts = self.faults.contains(&Fault::PowerLoss)
             && !(self.faults.contains(&Fault::Kill) && dice.chance(0.25));
-        let shapes = [
-            Shape::None,
-            Shape::Prefix,
-            Shape::Torn,
-            Shape::Torn,
-            Shape::Reorder,
-            Shape::Reorder,
-            Shape::Reorder,
-        ];
-        let keep = match shapes[dice.below(shapes.len() as u64) as usize] {
-            Shape::None => Keep::NONE,
-            Shape::Prefix => Keep { shape: Shape::Prefix, seed: (1 << dice.below(8)) + dice.below(4) },
-            shape => Keep { shape, seed: dice.below(SEED_BOUND) },
-        };
+        let keep = any_keep(dice);
         let crash = if cuts { Crash::PowerLoss(keep) } else { Crash::Kill };
         Some(Rule::crash(Trigger::nth_of(class, 1 + dice.below(*count)), crash))
+    }
+}
+
+pub(super) fn any_keep(dice: &mut Dice) -> Keep {
+    let shapes = [
+        Shape::None,
+        Shape::Prefix,
+        Shape::Torn,
+        Shape::Torn,
+        Shape::Reorder,
+        Shape::Reorder,
+        Shape::Reorder,
+    ];
+    match shapes[dice.below(shapes.len() as u64) as usize] {
+        Shape::None => Keep::NONE,
+        Shape::Prefix => Keep { shape: Shape::Prefix, seed: (1 << dice.below(8)) + dice.below(4) },
+        shape => Keep { shape, seed: dice.below(SEED_BOUND) },
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod auto;
 mod faults;
+mod outages;
 mod planner;
 mod random;
 
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use auto::Auto;
 pub use faults::{FaultPlanner, Site};
+pub use outages::{Cast, OutagePlanner};
 pub use planner::Planner;
 pub use random::{Delay, Random};
 
@@ -19,7 +21,7 @@ use crate::{Action, Dice, Event, Fault, Key, Layer, Op, ThreadPolicy};
 
 pub trait Policy: Send {
     /// Called for one event at a time, in the order of arrival. Every inspector waits meanwhile, so
-    /// it must not block. The action must [apply to](Action::applies_to) the event, and be no crash.
+    /// it must not block. The action must [apply to](Action::applies_to) the event, and be no strike.
     fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action;
 
     /// False if it accepts every event of `layer`.
@@ -96,8 +98,10 @@ pub struct Allowed {
 }
 
 impl Allowed {
-    fn fault(&self, op: Op, boot: bool) -> Option<Action> {
-        Fault::fitting(&self.faults, op).filter(|_| self.during_boot || !boot)
+    /// One of those that can strike a single event of this class.
+    fn fault(&self, op: Op, target: &str, boot: bool, dice: &mut Dice) -> Option<Action> {
+        let fitting: Vec<Action> = self.faults.iter().filter_map(|fault| fault.against(op, target)).collect();
+        dice.pick(&fitting).filter(|_| self.during_boot || !boot).cloned()
     }
 }
 

@@ -70,7 +70,9 @@ impl Planner {
         };
         Self {
             holdable: targets(&|class| Action::Hold(length).applies_to(class.op)),
-            faultable: targets(&|class| allowed.fault(class.op, class.boot).is_some()),
+            faultable: targets(&|class| {
+                allowed.fault(class.op, &class.target, class.boot, &mut Dice::new(0)).is_some()
+            }),
             thread_sets: targets(&|class| class.op.layer() == Layer::Proc)
                 .into_iter()
                 .map(|t| t.class)
@@ -127,7 +129,7 @@ impl Planner {
 
     /// Slows one class steadily, as a slow disk or link would.
     fn latency(&self, dice: &mut Dice) -> Option<Rule> {
-        let target = self.holdable.get(dice.below(self.holdable.len() as u64) as usize)?;
+        let target = dice.pick(&self.holdable)?;
         let total = self.length.clamp(SHORTEST_OUTLASTING_HOLD, BUDGET);
         let times = target.count.min(total.div_duration_f64(SHORTEST_HOLD) as u64);
         let each = Duration::from_micros(total.as_micros() as u64 / times);
@@ -139,7 +141,8 @@ impl Planner {
 
     fn fault(&mut self, dice: &mut Dice) -> Option<Rule> {
         let target = take_turn(&mut self.faultable, dice)?;
-        let action = self.allowed.fault(target.class.op, target.class.boot)?;
+        let Class { op, boot, .. } = target.class;
+        let action = self.allowed.fault(op, &target.class.target, boot, dice)?;
         Some(Rule::new(target.next_occurrence(dice), action))
     }
 }

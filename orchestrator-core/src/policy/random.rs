@@ -49,7 +49,7 @@ impl Policy for Random {
         let mut dice = moment.dice();
         let delay = dice.between(self.delay.shortest, self.delay.longest);
         if dice.chance(self.fault_rate)
-            && let Some(fault) = self.allowed.fault(event.op, moment.boot)
+            && let Some(fault) = self.allowed.fault(event.op, event.target, moment.boot, &mut dice)
         {
             return fault;
         }

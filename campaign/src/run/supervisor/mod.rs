@@ -1,7 +1,10 @@
-//! The course of a run: init, start-up, setup, workload, check.
+//! Starts a run's commands, and attends to all that happens until the run is over.
 
 mod crashes;
 mod nodes;
+mod outages;
+mod requests;
+mod steps;
 mod verdict;
 
 use std::collections::{HashMap, HashSet};
@@ -15,32 +18,34 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use consistency::Judgement;
 use crossbeam_channel::{Receiver, Sender};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use orchestrator_core::duration::brief;
 use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Order, Phase, Scheduler};
 use parking_lot::Mutex;
-use sandbox::{Launcher, Signals};
+use sandbox::Signals;
 
-use self::nodes::{NodeState, PORT_PROBE_INTERVAL};
+use self::nodes::{NodeState, PORT_PROBE_INTERVAL, Probe};
+use self::outages::Outage;
 use super::output::Output;
 use super::stage::Stage;
 use super::survey::Survey;
 use super::{Job, Outcome};
+use crate::Scenario;
 use crate::control::{Account, Request};
 use crate::node::CLIENT;
-use crate::{CommandLine, Scenario};
 
-/// How long a node may take to exit after an I/O error, once a check has failed.
-const GIVING_UP: Duration = Duration::from_secs(2);
+type Answer = Sender<Result<Vec<Account>>>;
 
 enum Message {
     ChildEnded,
     /// A node printed its `ready` line.
     Ready,
     Order(Order),
-    Control(Request, Sender<Result<Vec<Account>>>),
+    Control(Request, Answer),
+    Judged(Result<Judgement>),
     Cancel,
 }
 
@@ -72,11 +77,19 @@ struct Supervisor<'a> {
     outputs: Vec<Output>,
     /// In the order of their places.
     nodes: Vec<NodeState<'a>>,
+    probe: Probe,
+    outages: Vec<Outage>,
+    /// The calls of `nmz ctl wait`.
+    waiters: Vec<Answer>,
+    /// What has happened to nodes and links, a line each.
+    timeline: String,
     /// The nodes that were given an I/O error since they last started.
     excused: Arc<Mutex<HashSet<String>>>,
     /// A bare command was crashed, so how it ended says nothing.
     cut_off: bool,
-    workload_ended: bool,
+    workload_started: Option<Instant>,
+    /// Known once it has ended.
+    workload_length: Option<Duration>,
     /// How often a node has given up on an I/O error.
     surrenders: u64,
     /// What nmz failed to do.
@@ -100,10 +113,14 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
     if job.teaches {
         scheduler = scheduler.learning(scenario.faults.iter().any(|fault| fault.is_crash()));
     }
-    scheduler.enter(Phase::Quiet);
+    scheduler.enter(Phase::Quiet, Duration::ZERO);
     let excused = Arc::new(Mutex::new(HashSet::new()));
     let survey = Arc::new(Mutex::new(Survey { allowed: scenario.allowed(), ..Survey::default() }));
     let (orders, excuses, surveyor) = (post.clone(), Arc::clone(&excused), Arc::clone(&survey));
+    let disks = Arc::clone(&survey);
+    let scheduler = scheduler.probing(move |node, path| {
+        disks.lock().disks.get(node).into_iter().flatten().any(|disk| disk.has_unsynced(path))
+    });
     let nodes: Vec<String> = scenario.instances().map(|instance| instance.name).collect();
     let core = Arc::new(Local::start(scheduler, move |order| match order {
         Order::Survey { class, nth } => surveyor.lock().take(class, nth),
@@ -131,9 +148,14 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
         post,
         outputs: Vec::new(),
         nodes: scenario.instances().map(NodeState::new).collect(),
+        probe: Probe::default(),
+        outages: Vec::new(),
+        waiters: Vec::new(),
+        timeline: String::new(),
         excused,
         cut_off: false,
-        workload_ended: false,
+        workload_started: None,
+        workload_length: None,
         surrenders: 0,
         mishap: None,
         survey,
@@ -167,86 +189,6 @@ fn listen(signals: Signals, mut campaign: UnixStream, core: &Arc<Local>, post: &
 }
 
 impl Supervisor<'_> {
-    fn perform(&mut self) -> Result<(), Stop> {
-        let (scenario, client) = (self.scenario, self.stage.client());
-        self.boot()?;
-        if let Some(setup) = &scenario.setup {
-            self.run_step("setup", Launcher::shell(setup))?;
-        }
-
-        if !scenario.boot_faults {
-            self.stage.sync_all();
-        }
-        self.core.enter(Phase::Workload);
-        let workload = self.start_step(client, "workload", command_of(&scenario.workload))?;
-        self.stage.inspect_threads(client)?;
-        match self.finish_step("workload", workload) {
-            Err(Stop::Failed { timed_out: false, .. }) if self.is_left_to_check() => {}
-            ended => ended?,
-        }
-        self.announce_end()?;
-        self.calm();
-
-        if let Some(check) = &scenario.check {
-            self.check(check)?;
-        }
-        self.reap()
-    }
-
-    /// A node may still be giving up on an I/O error. The check is repeated once it is back.
-    fn check(&mut self, script: &str) -> Result<(), Stop> {
-        loop {
-            let surrenders = self.surrenders;
-            let result = self.run_step("check", Launcher::shell(script));
-            let check_failed =
-                matches!(&result, Err(Stop::Failed { witness, timed_out: false, .. }) if witness == "check");
-            if self.scenario.is_bare() || !check_failed {
-                return result;
-            }
-            let limit = Instant::now() + GIVING_UP;
-            while self.surrenders == surrenders && !self.excused.lock().is_empty() && Instant::now() < limit {
-                self.attend(Some(limit))?;
-            }
-            if self.surrenders == surrenders {
-                return result;
-            }
-            self.await_nodes()?;
-        }
-    }
-
-    fn boot(&mut self) -> Result<(), Stop> {
-        let instances: Vec<_> = self.scenario.instances().collect();
-        let mut inits = Vec::new();
-        for (place, instance) in instances.iter().enumerate() {
-            if let Some(init) = &instance.node.init {
-                let name = format!("{}.init", instance.name);
-                inits.push((self.start_step(place, &name, Launcher::shell(init))?, name));
-            }
-        }
-        for (init, name) in inits {
-            self.finish_step(&name, init)?;
-        }
-
-        self.stage.sync_all();
-        self.core.enter(Phase::Boot);
-        for place in 0..self.nodes.len() {
-            self.start_node(place)?;
-            self.stage.inspect_threads(place)?;
-        }
-        self.await_nodes()?;
-        // What start-up holds may outlast it, unless an undisturbed step comes next.
-        if self.scenario.setup.is_some() {
-            self.settle()?;
-        }
-        Ok(())
-    }
-
-    /// A bare command that was crashed, or that gave up on an I/O error, has done no wrong yet.
-    fn is_left_to_check(&self) -> bool {
-        let scenario = self.scenario;
-        self.cut_off || (scenario.is_bare() && scenario.check.is_some() && !self.excused.lock().is_empty())
-    }
-
     fn run_step(&mut self, name: &str, command: Command) -> Result<(), Stop> {
         let step = self.start_step(self.stage.client(), name, command)?;
         self.finish_step(name, step)
@@ -305,31 +247,25 @@ impl Supervisor<'_> {
         }
     }
 
-    fn pause(&mut self, time: Duration) -> Result<(), Stop> {
-        let end = Instant::now() + time;
-        while Instant::now() < end {
-            self.attend(Some(end))?;
-        }
-        Ok(())
-    }
-
     /// Handles one message, or waits for one until `limit`.
     fn attend(&mut self, limit: Option<Instant>) -> Result<(), Stop> {
-        let message = match self.deadline()?.into_iter().chain(limit).min() {
+        let message = match self.deadline()?.into_iter().chain(limit).chain(self.next_probe()).min() {
             Some(deadline) => self.inbox.recv_deadline(deadline).ok(),
             None => self.inbox.recv().ok(),
         };
         match message {
             Some(Message::ChildEnded) => self.reap()?,
             Some(Message::Order(order)) => self.carry_out(order)?,
-            Some(Message::Control(request, answer)) => drop(answer.send(self.obey(request))),
+            Some(Message::Control(request, answer)) => self.obey(request, answer),
             Some(Message::Cancel) => return Err(Stop::Cancelled),
-            Some(Message::Ready) | None => {}
+            Some(Message::Ready | Message::Judged(_)) | None => {}
         }
         // Nodes that one event crashes together are all down before any comes back.
         if self.inbox.is_empty() {
             self.restart_nodes()?;
         }
+        self.probe_nodes()?;
+        self.answer_waiters();
         Ok(())
     }
 
@@ -340,7 +276,7 @@ impl Supervisor<'_> {
         let left = (timeout + disturbed).saturating_sub(self.started.elapsed());
         if left.is_zero() {
             self.reap()?;
-            let (witness, hang) = self.step.clone();
+            let (witness, hang) = self.awaited_node().unwrap_or_else(|| self.step.clone());
             return Err(Stop::Failed {
                 reason: format!("{hang} within {}", brief(timeout)),
                 witness,
@@ -350,6 +286,7 @@ impl Supervisor<'_> {
         // A hung program that is disturbed without a break would never use up its time.
         if disturbed >= timeout {
             self.core.enter(Phase::Quiet);
+            self.lift_open_outages(timeout);
         }
         Ok(Some(Instant::now() + left.max(PORT_PROBE_INTERVAL)))
     }
@@ -359,6 +296,7 @@ impl Supervisor<'_> {
             if let Some(place) = self.nodes.iter().position(|node| node.process == Some(process)) {
                 self.node_exited(place, status)?;
             }
+            self.probe.note_exit(process, status);
             self.awaited.entry(process).and_modify(|ending| *ending = Some(status));
         }
         Ok(())
@@ -367,17 +305,6 @@ impl Supervisor<'_> {
     fn calm(&mut self) {
         self.core.calm();
         self.warnings.extend(self.stage.leave_threads());
-    }
-}
-
-fn command_of(line: &CommandLine) -> Command {
-    match line {
-        CommandLine::Shell(script) => Launcher::shell(script),
-        CommandLine::Arguments(arguments) => {
-            let mut command = Command::new(&arguments[0]);
-            command.args(&arguments[1..]);
-            command
-        }
     }
 }
 

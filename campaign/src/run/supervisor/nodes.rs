@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::unistd::Pid;
@@ -24,13 +24,32 @@ pub struct NodeState<'a> {
     pub process: Option<Pid>,
     /// Why it last went down.
     pub downfall: Option<&'static str>,
+    pub lost_power: bool,
     /// Each start has a flag of its own, so a late answer from the last one cannot count.
     ready: Arc<AtomicBool>,
 }
 
+/// Asks one node at a time whether it is ready, and only while somebody waits for that.
+#[derive(Default)]
+pub struct Probe {
+    is_wanted: bool,
+    not_before: Option<Instant>,
+    /// A `ready` command that is running, and the flag that it would raise.
+    command: Option<(Pid, Arc<AtomicBool>)>,
+}
+
+impl Probe {
+    pub fn note_exit(&mut self, process: Pid, status: ExitStatus) {
+        if let Some((_, ready)) = self.command.take_if(|(command, _)| *command == process) {
+            ready.store(status.success(), Ordering::Relaxed);
+            self.not_before = (!status.success()).then(|| Instant::now() + COMMAND_PROBE_INTERVAL);
+        }
+    }
+}
+
 impl<'a> NodeState<'a> {
     pub fn new(instance: Instance<'a>) -> Self {
-        Self { instance, process: None, downfall: None, ready: Arc::default() }
+        Self { instance, process: None, downfall: None, lost_power: false, ready: Arc::default() }
     }
 
     fn aftermath(&self) -> String {
@@ -60,9 +79,17 @@ impl Supervisor<'_> {
         Ok(())
     }
 
+    pub(super) fn is_down(&self, place: usize) -> bool {
+        self.nodes.get(place).is_some_and(|node| node.process.is_none())
+    }
+
     pub(super) fn restart_nodes(&mut self) -> Result<(), Stop> {
         for place in 0..self.nodes.len() {
-            if self.nodes[place].process.is_none() && self.nodes[place].downfall.is_some() {
+            if self.is_down(place) && self.nodes[place].downfall.is_some() && !self.is_struck(place) {
+                if std::mem::take(&mut self.nodes[place].lost_power) {
+                    self.stage.power_on(place)?;
+                }
+                self.note(format!("restart {}", self.nodes[place].instance.name));
                 // Its successor may ask whether the old process still exists.
                 self.reap()?;
                 self.start_node(place)?;
@@ -85,25 +112,57 @@ impl Supervisor<'_> {
 
     pub(super) fn await_nodes(&mut self) -> Result<(), Stop> {
         self.restart_nodes()?;
-        while let Some(place) = self.nodes.iter().position(|node| !node.ready.load(Ordering::Relaxed)) {
-            let state = &self.nodes[place];
-            let (name, ready) = (state.instance.name.clone(), Arc::clone(&state.ready));
-            self.step = (name.clone(), format!("{name} was not ready{}", state.aftermath()));
-            let interval = match &state.instance.node.ready {
-                Some(Ready::Port(port)) => (!self.accepts(place, port.get())?).then_some(PORT_PROBE_INTERVAL),
-                Some(Ready::Command(command)) => {
-                    let probe = self.start_step(place, &format!("{name}.ready"), Launcher::shell(command))?;
-                    (!self.await_exit(probe)?.success()).then_some(COMMAND_PROBE_INTERVAL)
-                }
-                Some(Ready::Log(_)) | None => {
-                    self.attend(None)?;
-                    continue;
-                }
-            };
-            match interval {
-                Some(interval) => self.pause(interval)?,
-                None => ready.store(true, Ordering::Relaxed),
+        self.probe.is_wanted = true;
+        while let Some(step) = self.awaited_node() {
+            self.step = step;
+            self.attend(None)?;
+        }
+        self.probe.is_wanted = false;
+        Ok(())
+    }
+
+    /// Of those that will come back by themselves.
+    pub(super) fn first_unready(&self) -> Option<usize> {
+        let is_ready = |place: usize| !self.is_down(place) && self.nodes[place].ready.load(Ordering::Relaxed);
+        (0..self.nodes.len()).find(|place| !is_ready(*place) && !self.is_struck_for_good(*place))
+    }
+
+    fn awaited_place(&self) -> Option<usize> {
+        (self.probe.is_wanted || !self.waiters.is_empty()).then(|| self.first_unready()).flatten()
+    }
+
+    /// Its log, and what it means if the time runs out.
+    pub(super) fn awaited_node(&self) -> Option<(String, String)> {
+        let state = &self.nodes[self.awaited_place()?];
+        Some((
+            state.instance.name.clone(),
+            format!("{} was not ready{}", state.instance.name, state.aftermath()),
+        ))
+    }
+
+    fn place_to_probe(&self) -> Option<usize> {
+        let can_answer = |place: &usize| !self.is_down(*place) && !self.is_struck(*place);
+        let is_asked = |place: &usize| !matches!(self.nodes[*place].instance.node.ready, Some(Ready::Log(_)));
+        self.awaited_place().filter(can_answer).filter(is_asked).filter(|_| self.probe.command.is_none())
+    }
+
+    pub(super) fn next_probe(&self) -> Option<Instant> {
+        self.place_to_probe().map(|_| self.probe.not_before.unwrap_or(self.started))
+    }
+
+    pub(super) fn probe_nodes(&mut self) -> Result<()> {
+        let is_due = self.next_probe().is_some_and(|time| time <= Instant::now());
+        let Some(place) = self.place_to_probe().filter(|_| is_due) else { return Ok(()) };
+        let NodeState { instance, ready, .. } = &self.nodes[place];
+        let (log, node, ready) = (format!("{}.ready", instance.name), instance.node, Arc::clone(ready));
+        match &node.ready {
+            Some(Ready::Command(command)) => {
+                self.probe.command = Some((self.spawn(place, &log, Launcher::shell(command))?, ready));
             }
+            Some(Ready::Port(port)) if self.accepts(place, port.get())? => {
+                ready.store(true, Ordering::Relaxed)
+            }
+            _ => self.probe.not_before = Some(Instant::now() + PORT_PROBE_INTERVAL),
         }
         Ok(())
     }

@@ -1,26 +1,40 @@
 //! The end of a run: whose fault a failure is, and what is reported.
 
+use std::fs::File;
+use std::io::Read;
+use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
+use consistency::Judgement;
 use history::Verdict;
+use inspector_net::Links;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use orchestrator_core::Orchestrator;
 
-use super::{Stop, Supervisor};
+use super::{Message, Stop, Supervisor};
 use crate::control::Account;
 use crate::run::output::Output;
-use crate::run::{Log, Outcome};
+use crate::run::{FAULTS_LOG, JUDGING_TIME, Log, Outcome};
+
+const VIOLATION_LOG: &str = "violation";
+/// Of a history the start is kept, since evidence counts its lines.
+const KEPT_OF_PASSED: u64 = 16 << 20;
+const KEPT_OF_FAILED: u64 = 256 << 20;
 
 impl Supervisor<'_> {
     pub(super) fn conclude(mut self, result: Result<(), Stop>) -> Result<Outcome> {
         let length = self.started.elapsed();
         self.calm();
-        let trouble = self.stage.trouble().or(self.mishap.take());
+        let servers = self.stage.links().map(Links::servers).unwrap_or_default();
+        let trouble = self.stage.trouble(&mut self.warnings).or(self.mishap.take());
         end_all_processes();
+        let mut own_logs = Vec::new();
+        let result = result.and_then(|()| self.judge_history(&mut own_logs));
+        own_logs.push(self.history_log(result.is_ok())?);
 
         let (mut witness, mut timed_out) = (self.step.0, false);
         let verdict = match (result, trouble) {
@@ -39,8 +53,8 @@ impl Supervisor<'_> {
             }
         };
         let lost = self.crashes.iter().flat_map(Account::lines).map(|line| line + "\n");
-        let losses = Log { name: "losses".to_owned(), text: lost.collect() };
-        let logs = self.outputs.into_iter().map(Output::finish).chain([losses]);
+        own_logs.extend([Log::new("losses", lost.collect()), Log::new(FAULTS_LOG, self.timeline)]);
+        let logs = self.outputs.into_iter().map(Output::finish).chain(own_logs);
         let logs = logs.filter(|log| !log.text.is_empty()).collect();
         let (report, warnings) = (self.core.report(), self.warnings);
         Ok(Outcome {
@@ -52,9 +66,48 @@ impl Supervisor<'_> {
             sites: std::mem::take(&mut self.survey.lock().sites),
             crashes: self.crashes,
             warnings,
+            servers,
             length,
+            workload_length: self.workload_length.unwrap_or_default(),
             cpu: cpu_time()?,
+            capture: None,
         })
+    }
+
+    /// A violation adds a log with its evidence.
+    fn judge_history(&mut self, logs: &mut Vec<Log>) -> Result<(), Stop> {
+        let Some(check) = self.scenario.history else { return Ok(()) };
+        let (file, post) = (self.stage.history_file(), self.post.clone());
+        thread::spawn(move || {
+            post.send(Message::Judged(consistency::judge(check, &file, JUDGING_TIME))).is_ok()
+        });
+        let judgement = loop {
+            match self.inbox.recv()? {
+                Message::Judged(judgement) => break judgement,
+                Message::Cancel => return Err(Stop::Cancelled),
+                _ => {}
+            }
+        };
+        let nothing = format!("$NMZ_HISTORY holds no successful operation for `{}` to judge", check.name());
+        match judgement.context("cannot judge the history (see operations.log)")? {
+            Judgement::Holds { .. } => {}
+            Judgement::Vacuous if self.core.report().tally.is_undisturbed() => {
+                return Err(anyhow!(nothing).into());
+            }
+            Judgement::Vacuous => self.warnings.push(format!("in a disturbed run, {nothing}")),
+            Judgement::Violated { reason, evidence } => {
+                logs.push(Log::new(VIOLATION_LOG, evidence.join("\n") + "\n"));
+                return Err(Stop::failed(VIOLATION_LOG, reason));
+            }
+        }
+        Ok(())
+    }
+
+    fn history_log(&self, passed: bool) -> Result<Log> {
+        let mut bytes = Vec::new();
+        let limit = if passed { KEPT_OF_PASSED } else { KEPT_OF_FAILED };
+        File::open(self.stage.history_file())?.take(limit).read_to_end(&mut bytes)?;
+        Ok(Log::new("operations", String::from_utf8_lossy(&bytes).into_owned()))
     }
 }
 

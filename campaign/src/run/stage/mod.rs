@@ -1,0 +1,198 @@
+//! Where a run takes place: its hosts and folders, with the inspectors in position.
+
+mod folders;
+mod network;
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use inspector_fs::Mount;
+use nix::sys::statvfs::statvfs;
+use nix::unistd::Pid;
+use orchestrator_core::{Layer, Orchestrator};
+use sandbox::{Host, Launcher, Router};
+
+use super::Job;
+use super::output::Output;
+use crate::Scenario;
+use crate::control::{self, Account, Request};
+
+const CONTROL_SOCKET: &str = "control";
+/// With less room than this left, a program may well have failed for want of it.
+const NEARLY_FULL: u64 = 1 << 20;
+
+/// A node, or the client.
+#[derive(Clone)]
+pub struct Place {
+    pub name: String,
+    /// `None` is the run's own network namespace.
+    pub host: Option<Host>,
+    pub address: Ipv4Addr,
+    /// The index, from 1, and the data folder. The client of a cluster has neither.
+    data: Option<(u8, PathBuf)>,
+}
+
+impl Place {
+    fn runs(&self, thread: i32) -> bool {
+        self.host.as_ref().is_none_or(|host| host.runs(thread))
+    }
+
+    pub fn visit<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
+        match &self.host {
+            Some(host) => host.visit(work),
+            None => Ok(work()),
+        }
+    }
+}
+
+pub struct Stage<'a> {
+    job: &'a Job,
+    scratch: &'a Path,
+    orchestrator: Arc<dyn Orchestrator>,
+    launcher: Launcher,
+    /// The scenario's nodes in their order, and then the client.
+    pub places: Vec<Place>,
+    /// Each with its place.
+    mounts: Vec<(usize, Mount)>,
+    packets: Option<inspector_net::Inspector>,
+    threads: Vec<inspector_proc::Inspector>,
+}
+
+impl<'a> Stage<'a> {
+    pub fn build(job: &'a Job, scratch: &'a Path, orchestrator: Arc<dyn Orchestrator>) -> Result<Self> {
+        let (launcher, places) = (Launcher::new()?, places(&job.scenario, scratch)?);
+        let mut stage = Self {
+            job,
+            scratch,
+            orchestrator,
+            launcher,
+            places,
+            mounts: Vec::new(),
+            packets: None,
+            threads: Vec::new(),
+        };
+        if !job.scenario.host_network {
+            stage.prepare_network()?;
+        }
+        File::create(stage.history_file())?;
+        stage.launcher.hand_over(&stage.history_file())?;
+        // Last, because a folder that is covered could hold what the steps above need.
+        stage.prepare_folders()?;
+        Ok(stage)
+    }
+
+    pub fn client(&self) -> usize {
+        self.places.len() - 1
+    }
+
+    /// The places that can crash, each with its index.
+    pub fn crashable(&self) -> impl Iterator<Item = (usize, &Place)> {
+        self.places.iter().enumerate().filter(|(_, place)| self.job.scenario.can_crash(&place.name))
+    }
+
+    pub fn serve_control(
+        &mut self,
+        handle: impl Fn(Request) -> Result<Vec<Account>> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let socket = self.scratch.join(CONTROL_SOCKET);
+        let address = socket.to_str().context("TMPDIR is not valid UTF-8")?;
+        control::serve(address, self.launcher.trust(), handle)?;
+        self.launcher.set_variable(control::VARIABLE, address.to_owned());
+        self.launcher.hand_over(&socket)
+    }
+
+    /// Kills the processes of a place, and waits until they are dead.
+    pub fn halt(&self, place: usize) {
+        let dying = sandbox::halt(|thread| self.places[place].runs(thread));
+        self.mounts_of(place).for_each(Mount::abandon_holds);
+        dying.wait();
+    }
+
+    pub fn pause(&self, places: &[usize]) {
+        sandbox::pause(|thread| places.iter().any(|place| self.places[*place].runs(thread)));
+    }
+
+    pub fn resume(&self, places: &[usize]) {
+        sandbox::resume(|thread| places.iter().any(|place| self.places[*place].runs(thread)));
+    }
+
+    pub fn history_file(&self) -> PathBuf {
+        self.scratch.join("history")
+    }
+
+    pub fn spawn(&self, place: usize, mut command: Command, output: &Output) -> Result<Pid> {
+        let (scenario, place) = (&self.job.scenario, &self.places[place]);
+        let nodes: Vec<&str> =
+            self.places.iter().filter(|place| place.data.is_some()).map(|place| &*place.name).collect();
+        command.env("NMZ_WORKING_DIR", self.scratch.join("work")).env("NMZ_MATERIALS_DIR", &scenario.folder);
+        command.env("NMZ_NODES", nodes.join(" ")).env("NMZ_SEED", self.job.seed.to_string());
+        command.env("NMZ_HISTORY", self.history_file());
+        if let Some((index, data)) = &place.data {
+            command.env("NMZ_NODE", &place.name).env("NMZ_INDEX", index.to_string());
+            command.env("NMZ_ADDR", place.address.to_string()).env("NMZ_DATA", data);
+            if scenario.is_bare() {
+                command.env("TMPDIR", data);
+            }
+        }
+        command.stdin(Stdio::null()).stdout(output.writer()?).stderr(output.writer()?);
+        self.launcher.spawn(command, &scenario.folder, place.host.as_ref())
+    }
+
+    /// Starts on the threads of a place, which must have a process by now.
+    pub fn inspect_threads(&mut self, place: usize) -> Result<()> {
+        if !self.job.scenario.inspects(Layer::Proc) {
+            return Ok(());
+        }
+        let here = self.places[place].clone();
+        // Each process is looked at once, or the scans of many nodes would swamp the machine.
+        let mut seen = HashSet::new();
+        let roots = move || {
+            let present = inspector_proc::own_children();
+            let seen_before = std::mem::replace(&mut seen, present.iter().copied().collect());
+            let is_new_here = |process: &i32| !seen_before.contains(process) && here.runs(*process);
+            present.into_iter().filter(is_new_here).collect()
+        };
+        let (node, sharers) = (self.places[place].name.clone(), self.places.len() as u32);
+        let config = inspector_proc::Config { node, roots: Box::new(roots), sharers };
+        self.threads.push(inspector_proc::Inspector::start(config, Arc::clone(&self.orchestrator), || ())?);
+        Ok(())
+    }
+
+    /// Puts all threads back, and returns what the kernel refused.
+    pub fn leave_threads(&mut self) -> Vec<String> {
+        self.threads.drain(..).flat_map(inspector_proc::Inspector::finish).collect()
+    }
+
+    /// What nmz or the machine did wrong, that could have made the program fail.
+    pub fn trouble(&mut self, warnings: &mut Vec<String>) -> Option<String> {
+        let finished = self.packets.take().map_or(Ok(None), inspector_net::Inspector::finish);
+        let packets =
+            finished.map(|warning| warnings.extend(warning)).err().map(|error| format!("{error:#}"));
+        let full = statvfs(self.scratch)
+            .is_ok_and(|disk| disk.blocks_available() * disk.fragment_size() < NEARLY_FULL);
+        let disk = full.then(|| {
+            format!("the disk under {} is full; set TMPDIR to a larger one", self.scratch.display())
+        });
+        packets.or_else(|| self.mounts.iter().find_map(|(_, mount)| mount.trouble())).or(disk)
+    }
+}
+
+fn places(scenario: &Scenario, scratch: &Path) -> Result<Vec<Place>> {
+    let data = |index, name: &str| Some((index, scratch.join(format!("{name}.data"))));
+    let name = scenario.client().to_owned();
+    if scenario.is_bare() {
+        return Ok(vec![Place { data: data(1, &name), name, host: None, address: Ipv4Addr::LOCALHOST }]);
+    }
+    let mut router = Router::new()?;
+    let nodes = scenario.instances().map(|node| (data(node.index, &node.name), node.name));
+    let place = |(data, name): (_, String)| {
+        let host = router.add_host(&name)?;
+        Ok(Place { name, address: host.address, host: Some(host), data })
+    };
+    nodes.chain([(None, name)]).map(place).collect()
+}

@@ -1,0 +1,94 @@
+//! The private network of a run: its names, its inspector, and hosts that lose power.
+
+use std::fmt::Write;
+use std::fs;
+use std::io;
+use std::net::{IpAddr, Ipv6Addr};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use inspector_net::{Config, Inspector, Links, Traffic};
+use nix::unistd::gethostname;
+use orchestrator_core::{Fault, Layer};
+use sandbox::{connections, mounts};
+
+use super::Stage;
+use crate::node::MAIN;
+
+impl Stage<'_> {
+    pub(super) fn prepare_network(&mut self) -> Result<()> {
+        self.name_hosts()?;
+        if self.job.scenario.faults.contains(&Fault::PowerLoss) {
+            self.crashable().try_for_each(|(place, _)| self.skip_time_wait(place))?;
+        }
+        if self.job.scenario.inspects(Layer::Net) {
+            self.inspect_packets()?;
+        }
+        Ok(())
+    }
+
+    fn name_hosts(&self) -> Result<()> {
+        let (system_file, own_file) = (Path::new("/etc/hosts"), self.scratch.join("hosts"));
+        let mut text = String::from("127.0.0.1 localhost\n");
+        for place in &self.places {
+            writeln!(text, "{} {}", place.address, place.name)?;
+        }
+        // The machine's own name may stand for an address that the private network lacks.
+        writeln!(text, "127.0.0.1 {}", gethostname()?.display())?;
+        let system_text =
+            String::from_utf8_lossy(&fs::read(system_file).context("cannot read /etc/hosts")?).into_owned();
+        let is_ours = |name: &str| self.places.iter().any(|place| place.name == name);
+        for line in system_text.lines().filter(|line| !line.split_whitespace().any(is_ours)) {
+            writeln!(text, "{line}")?;
+        }
+        fs::write(&own_file, text)?;
+        fs::set_permissions(&own_file, fs::metadata(system_file)?.permissions())?;
+        mounts::cover(system_file, &own_file)
+    }
+
+    fn inspect_packets(&mut self) -> Result<()> {
+        let scenario = &self.job.scenario;
+        let mut hosts: Vec<_> =
+            self.places.iter().map(|place| (IpAddr::from(place.address), place.name.clone())).collect();
+        hosts.extend(scenario.is_bare().then(|| (Ipv6Addr::LOCALHOST.into(), MAIN.to_owned())));
+        let capture = self.job.captures.then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
+        let config = Config {
+            traffic: if scenario.is_bare() { Traffic::Loopback } else { Traffic::Routed },
+            hosts,
+            node: scenario.client().to_owned(),
+            duplicates: scenario.faults.contains(&Fault::Duplicate),
+            capture: capture.map(Into::into),
+        };
+        self.packets = Some(Inspector::start(config, Arc::clone(&self.orchestrator))?);
+        Ok(())
+    }
+
+    /// `None` unless packets are inspected.
+    pub fn links(&self) -> Option<&Links> {
+        self.packets.as_ref().map(Inspector::links)
+    }
+
+    fn skip_time_wait(&self, place: usize) -> Result<()> {
+        self.places[place].visit(connections::skip_time_wait)?.context("cannot switch TIME_WAIT off")
+    }
+
+    /// Call it before a node's processes are killed, so that its peers hear nothing of that.
+    pub fn power_off(&self, place: usize) -> Result<()> {
+        if self.job.scenario.is_bare() {
+            return Ok(());
+        }
+        self.links().inspect(|links| links.set_power(self.places[place].address.into(), false));
+        self.skip_time_wait(place)
+    }
+
+    /// Goes between a power cut and what starts next on that host.
+    pub fn power_on(&self, place: usize) -> Result<()> {
+        if !self.job.scenario.host_network {
+            self.places[place].visit(connections::await_none)?;
+        }
+        self.links().inspect(|links| links.set_power(self.places[place].address.into(), true));
+        Ok(())
+    }
+}

@@ -1,0 +1,216 @@
+//! Partitions, pauses and nodes that stay down, whether a rule or `nmz ctl` asks for them.
+//!
+//! Outages may overlap. A link is cut, or a node paused or down, as long as any of them says so.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use anyhow::Result;
+use inspector_fs::Timing;
+use orchestrator_core::duration::brief;
+use orchestrator_core::{Blow, Group, Names, Order, Partition, Span, Strike, Ticket};
+use sandbox::Launcher;
+
+use super::Supervisor;
+use crate::control::Account;
+
+/// A rule that strikes at every event could fill any log.
+const LONGEST_TIMELINE: usize = 1 << 20;
+
+pub struct Outage {
+    ticket: Ticket,
+    is_timed: bool,
+    effect: Effect,
+}
+
+/// Nodes are given by their places.
+enum Effect {
+    Cut(Partition),
+    Paused(Vec<usize>),
+    Down(Vec<usize>),
+}
+
+impl Supervisor<'_> {
+    pub(super) fn carry_out(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Shell(script) => {
+                self.spawn(self.stage.client(), "rules", Launcher::shell(script))?;
+            }
+            Order::Strike { .. } if self.cut_off => {}
+            Order::Strike { strike, origin, outage } => {
+                let timing = if self.workload_length.is_some() { Timing::Later } else { Timing::Sudden };
+                self.strike(strike, origin.as_deref(), outage, timing)?;
+            }
+            Order::Lift(ticket) => self.lift_where(|outage| outage.ticket == ticket),
+            Order::Release(ticket) => self.core.release(ticket),
+            Order::Survey { .. } | Order::Excuse { .. } => {}
+        }
+        Ok(())
+    }
+
+    /// Without `origin` or names of its own, it is meant for all nodes.
+    pub(super) fn strike(
+        &mut self,
+        strike: Strike,
+        origin: Option<&str>,
+        outage: Option<Ticket>,
+        timing: Timing,
+    ) -> Result<Vec<Account>> {
+        let nodes: Vec<&str> = self.stage.crashable().map(|(_, place)| &*place.name).collect();
+        let default = origin.filter(|_| strike.blow != Blow::Resume).unwrap_or(Group::All.name());
+        let on = strike.on.unwrap_or_else(|| Names::one(default)).among(&nodes, origin);
+        let places = self.places_of(&on);
+        let mut blow = strike.blow;
+        if let Blow::Partition { from, .. } = &mut blow {
+            let others = || match Vec::from_iter(nodes.iter().filter(|node| !on.matches(node))) {
+                others if others.is_empty() || self.scenario.is_bare() => Names::everyone(),
+                others => others.into_iter().collect(),
+            };
+            *from = Some(from.as_ref().map_or_else(others, |from| from.among(&nodes, origin)));
+        } else if places.is_empty() {
+            self.warnings.push(format!("a rule tried to crash or pause {on}, which only runs the workload"));
+            outage.into_iter().for_each(|outage| self.core.release(outage));
+            return Ok(Vec::new());
+        }
+        self.note(Strike { blow: blow.clone(), on: Some(on.clone()), span: strike.span });
+
+        let mut accounts = Vec::new();
+        let effect = match blow {
+            Blow::Crash(crash) => {
+                accounts = self.crash(&places, crash, timing)?;
+                Some(Effect::Down(places))
+            }
+            Blow::Pause => {
+                self.stage.pause(&places);
+                Some(Effect::Paused(places.into_iter().filter(|place| !self.is_down(*place)).collect()))
+            }
+            Blow::Partition { from, way, reject } => {
+                from.map(|from| Effect::Cut(Partition { on, from, way, reject }))
+            }
+            Blow::Heal => {
+                self.lift_where(|outage| matches!(outage.effect, Effect::Cut(_)));
+                None
+            }
+            Blow::Resume => {
+                self.resume(&places);
+                None
+            }
+        };
+        if let Some((ticket, effect)) = outage.zip(effect) {
+            if let (Effect::Cut(partition), Some(links)) = (&effect, self.stage.links()) {
+                links.cut(ticket, partition.clone());
+            }
+            self.outages.push(Outage { ticket, is_timed: strike.span != Span::Open, effect });
+        }
+        Ok(accounts)
+    }
+
+    pub(super) fn places_of(&self, names: &Names) -> Vec<usize> {
+        self.stage
+            .crashable()
+            .filter(|(_, place)| names.matches(&place.name))
+            .map(|(index, _)| index)
+            .collect()
+    }
+
+    fn resume(&mut self, places: &[usize]) {
+        let paused = self.paused();
+        for outage in &mut self.outages {
+            if let Effect::Paused(struck) | Effect::Down(struck) = &mut outage.effect {
+                struck.retain(|place| !places.contains(place));
+            }
+        }
+        self.wake(paused);
+        self.lift_where(|outage| outage.places().is_some_and(<[_]>::is_empty));
+    }
+
+    /// A node that comes back after a crash is not paused.
+    pub(super) fn forget_pause(&mut self, crashed: usize) {
+        for outage in &mut self.outages {
+            if let Effect::Paused(places) = &mut outage.effect {
+                places.retain(|place| *place != crashed);
+            }
+        }
+    }
+
+    pub(super) fn lift_where(&mut self, is_over: impl Fn(&Outage) -> bool) {
+        let paused = self.paused();
+        for Outage { ticket, effect, .. } in
+            Vec::from_iter(self.outages.extract_if(.., |outage| is_over(outage)))
+        {
+            self.core.release(ticket);
+            if let Effect::Cut(Partition { on, from, .. }) = effect {
+                self.stage.links().inspect(|links| links.heal(Some(ticket)));
+                self.note(format!("heal the cut of {on} from {from}"));
+            }
+        }
+        self.wake(paused);
+    }
+
+    /// Nothing else might ever end them, and the time does not run meanwhile.
+    pub(super) fn lift_open_outages(&mut self, timeout: Duration) {
+        if self.outages.iter().any(|outage| !outage.is_timed) {
+            let limit = brief(timeout);
+            self.warnings
+                .push(format!("nmz ended a partition or woke a node, after disturbing a run for {limit}"));
+            self.lift_where(|outage| !outage.is_timed);
+        }
+    }
+
+    /// Those of `places` that no outage keeps paused any more.
+    fn wake(&mut self, mut places: Vec<usize>) {
+        let paused = self.paused();
+        places.retain(|place| !paused.contains(place));
+        if !places.is_empty() {
+            self.stage.resume(&places);
+            self.note(format!(
+                "wake {}",
+                Names::from_iter(places.iter().map(|place| &self.stage.places[*place].name))
+            ));
+        }
+    }
+
+    pub(super) fn paused(&self) -> Vec<usize> {
+        let pauses = || self.outages.iter().filter(|outage| matches!(outage.effect, Effect::Paused(_)));
+        (0..self.stage.places.len()).filter(|place| pauses().any(|pause| pause.strikes(*place))).collect()
+    }
+
+    /// Whether it is paused or kept down.
+    pub(super) fn is_struck(&self, place: usize) -> bool {
+        self.outages.iter().any(|outage| outage.strikes(place))
+    }
+
+    pub(super) fn is_struck_for_good(&self, place: usize) -> bool {
+        self.outages.iter().any(|outage| outage.strikes(place) && !outage.is_timed)
+    }
+
+    pub(super) fn has_timed_outage(&self) -> bool {
+        self.outages.iter().any(|outage| outage.is_timed)
+    }
+
+    pub(super) fn can_reach(&self, sender: &str, receiver: &str) -> bool {
+        let cuts = |outage: &Outage| matches!(&outage.effect, Effect::Cut(cut) if cut.cuts([sender; 2], [receiver; 2]));
+        !self.outages.iter().any(cuts)
+    }
+
+    /// Adds a line to the timeline, whose times count from the start of the workload.
+    pub(super) fn note(&mut self, what: impl std::fmt::Display) {
+        let time = self.workload_started.map(|started| format!("{:.3} s", started.elapsed().as_secs_f64()));
+        if self.timeline.len() < LONGEST_TIMELINE {
+            let _ = writeln!(self.timeline, "{:>9}  {what}", time.as_deref().unwrap_or("start-up"));
+        }
+    }
+}
+
+impl Outage {
+    fn places(&self) -> Option<&[usize]> {
+        match &self.effect {
+            Effect::Paused(places) | Effect::Down(places) => Some(places),
+            Effect::Cut(_) => None,
+        }
+    }
+
+    fn strikes(&self, place: usize) -> bool {
+        self.places().is_some_and(|places| places.contains(&place))
+    }
+}

@@ -1,0 +1,156 @@
+//! The course of a run: init, start-up, setup, workload, check.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use orchestrator_core::duration::brief;
+use orchestrator_core::{Detail, Event, Op, Orchestrator, Phase};
+use sandbox::Launcher;
+
+use super::{Stop, Supervisor};
+use crate::CommandLine;
+
+/// How long a node may take to exit after an I/O error, once a check has failed.
+const GIVING_UP: Duration = Duration::from_secs(2);
+/// How long a timed outage may outlast the workload. What it sets off, such as a failover, takes time.
+const AFTERMATH: Duration = Duration::from_secs(10);
+
+impl Supervisor<'_> {
+    pub(super) fn perform(&mut self) -> Result<(), Stop> {
+        let (scenario, client) = (self.scenario, self.stage.client());
+        self.boot()?;
+        if let Some(setup) = &scenario.setup {
+            self.run_step("setup", Launcher::shell(setup))?;
+        }
+
+        if !scenario.boot_faults {
+            self.stage.sync_all();
+        }
+        self.workload_started = Some(Instant::now());
+        self.core.enter(Phase::Workload);
+        let workload = self.start_step(client, "workload", command_of(&scenario.workload))?;
+        self.stage.inspect_threads(client)?;
+        self.step = ("workload".to_owned(), "workload did not finish".to_owned());
+        let was_idle = self.stop_if_idle(workload)?;
+        match self.finish_step("workload", workload) {
+            Err(Stop::Failed { witness, timed_out: false, .. })
+                if witness == "workload" && (was_idle || self.is_left_to_check()) => {}
+            ended => ended?,
+        }
+        self.workload_length = self.workload_started.map(|started| started.elapsed());
+        self.wind_down()?;
+        self.calm();
+
+        if let Some(check) = &scenario.check {
+            self.check(check)?;
+        }
+        self.reap()
+    }
+
+    /// A node may still be giving up on an I/O error. The check is repeated once it is back.
+    fn check(&mut self, script: &str) -> Result<(), Stop> {
+        loop {
+            let surrenders = self.surrenders;
+            let result = self.run_step("check", Launcher::shell(script));
+            let check_failed =
+                matches!(&result, Err(Stop::Failed { witness, timed_out: false, .. }) if witness == "check");
+            if self.scenario.is_bare() || !check_failed {
+                return result;
+            }
+            let limit = Instant::now() + GIVING_UP;
+            while self.surrenders == surrenders && !self.excused.lock().is_empty() && Instant::now() < limit {
+                self.attend(Some(limit))?;
+            }
+            if self.surrenders == surrenders {
+                return result;
+            }
+            self.await_nodes()?;
+        }
+    }
+
+    fn boot(&mut self) -> Result<(), Stop> {
+        let instances: Vec<_> = self.scenario.instances().collect();
+        let mut inits = Vec::new();
+        for (place, instance) in instances.iter().enumerate() {
+            if let Some(init) = &instance.node.init {
+                let name = format!("{}.init", instance.name);
+                inits.push((self.start_step(place, &name, Launcher::shell(init))?, name));
+            }
+        }
+        for (init, name) in inits {
+            self.finish_step(&name, init)?;
+        }
+
+        self.stage.sync_all();
+        self.core.enter(Phase::Boot);
+        for place in 0..self.nodes.len() {
+            self.start_node(place)?;
+            self.stage.inspect_threads(place)?;
+        }
+        self.await_nodes()?;
+        // What start-up holds may outlast it, unless an undisturbed step comes next.
+        if self.scenario.setup.is_some() {
+            self.settle()?;
+        }
+        Ok(())
+    }
+
+    /// A bare command that was crashed, or that gave up on an I/O error, has done no wrong yet.
+    fn is_left_to_check(&self) -> bool {
+        let scenario = self.scenario;
+        self.cut_off || (scenario.is_bare() && scenario.check.is_some() && !self.excused.lock().is_empty())
+    }
+
+    /// Returns whether it was stopped for being idle.
+    fn stop_if_idle(&mut self, workload: Pid) -> Result<bool, Stop> {
+        let Some(limit) = self.scenario.idle.map(|idle| idle.0) else { return Ok(false) };
+        while self.awaited.get(&workload) == Some(&None) {
+            let left = limit.saturating_sub(self.core.idle());
+            if left.is_zero() {
+                self.note(format!("stop the workload, after no event for {}", brief(limit)));
+                self.stage.halt(self.stage.client());
+                return Ok(true);
+            }
+            self.attend(Some(Instant::now() + left))?;
+        }
+        Ok(false)
+    }
+
+    /// Lets outages run their course, and gives rules their chance to strike at the end.
+    fn wind_down(&mut self) -> Result<(), Stop> {
+        let limit = Instant::now() + AFTERMATH;
+        while !self.scenario.is_bare() && self.has_timed_outage() && Instant::now() < limit {
+            self.attend(Some(limit))?;
+        }
+        for (_, place) in self.stage.crashable() {
+            self.core
+                .submit(&Event { node: &place.name, op: Op::End, target: "", detail: Detail::End })
+                .then(drop);
+        }
+        self.settle()
+    }
+
+    /// Ends all disturbance, so that an undisturbed step can follow.
+    fn settle(&mut self) -> Result<(), Stop> {
+        self.core.enter(Phase::Quiet);
+        // No strike can come after these.
+        for _ in 0..self.inbox.len() {
+            self.attend(None)?;
+        }
+        self.core.calm();
+        self.lift_where(|_| true);
+        self.await_nodes()
+    }
+}
+
+fn command_of(line: &CommandLine) -> Command {
+    match line {
+        CommandLine::Shell(script) => Launcher::shell(script),
+        CommandLine::Arguments(arguments) => {
+            let mut command = Command::new(&arguments[0]);
+            command.args(&arguments[1..]);
+            command
+        }
+    }
+}

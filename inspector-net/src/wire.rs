@@ -1,0 +1,180 @@
+//! The last step of a packet whose turn has come: across whatever links are cut, to its verdict.
+//!
+//! A silent partition keeps TCP segments back and does not drop them. The program cannot tell the two
+//! apart, since TCP would resend them. But they arrive as soon as the partition heals, where the
+//! sender, which doubles its pause after each try, would stall for as long again as the partition lasted.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use orchestrator_core::duration::brief;
+use orchestrator_core::{Outcome, Partition, Ticket};
+
+use crate::capture::Capture;
+use crate::forgery::{Forged, Sender};
+use crate::naming::Label;
+use crate::packet::{Kind, Packet};
+use crate::queue::Verdicts;
+
+/// Further segments are dropped, which leaves the queue room for holds.
+const MOST_KEPT_BACK: usize = 30_000;
+
+/// A packet that waits in the kernel.
+pub struct Parcel {
+    pub id: u32,
+    pub packet: Packet,
+    pub label: Arc<Label>,
+    /// From the IP header on. Empty unless packets are captured or duplicated.
+    pub bytes: Box<[u8]>,
+    pub full_length: usize,
+    /// Since when it has waited, and for what.
+    pub wait: Option<(Instant, &'static str)>,
+}
+
+impl Parcel {
+    pub fn waiting(self, cause: &'static str) -> Self {
+        Self { wait: Some((self.wait.map_or_else(Instant::now, |(since, _)| since), cause)), ..self }
+    }
+}
+
+pub struct Wire {
+    pub verdicts: Verdicts,
+    pub capture: Option<Capture>,
+    /// Why a packet of nmz's own could not be sent.
+    pub send_error: Option<io::Error>,
+    sender: Sender,
+    partitions: Vec<(Ticket, Partition)>,
+    /// The hosts without power.
+    dark: Vec<IpAddr>,
+    kept_back: Vec<Parcel>,
+}
+
+impl Wire {
+    pub fn new(verdicts: Verdicts, capture: Option<Capture>) -> Self {
+        Self {
+            verdicts,
+            capture,
+            send_error: None,
+            sender: Sender::open(),
+            partitions: Vec::new(),
+            dark: Vec::new(),
+            kept_back: Vec::new(),
+        }
+    }
+
+    /// Whether a packet that is no event can be accepted without a look at it.
+    pub fn is_plain(&self) -> bool {
+        self.partitions.is_empty() && self.dark.is_empty() && self.capture.is_none()
+    }
+
+    pub fn is_dark(&self, host: IpAddr) -> bool {
+        self.dark.contains(&host)
+    }
+
+    pub fn deliver(&mut self, parcel: Parcel, outcome: Outcome) {
+        let (packet, label) = (parcel.packet, &parcel.label);
+        let cuts = |(_, partition): &&(Ticket, Partition)| {
+            partition.cuts(label.sender.names(), label.receiver.names())
+        };
+        let rejects = self.partitions.iter().filter(cuts).map(|(_, partition)| partition.reject).max();
+        match (outcome, rejects) {
+            (Outcome::Drop, _) => self.settle(&parcel, Some("dropped")),
+            (_, Some(true)) => self.refuse(&parcel, "rejected by a partition"),
+            (_, Some(false)) => self.keep_back(parcel, "a partition"),
+            _ if self.is_dark(packet.direction.to.ip()) => self.keep_back(parcel, "a power cut"),
+            (Outcome::Reset, _) if packet.segment().is_none_or(|segment| !segment.rst) => {
+                self.refuse(&parcel, "replaced by a reset");
+                let onward = packet
+                    .segment()
+                    .and_then(|segment| Forged::reset(packet.direction, segment.sequence, None));
+                self.send(onward, "a reset");
+            }
+            (Outcome::Duplicate, _) if packet.kind == Kind::Udp => {
+                self.settle(&parcel, None);
+                let payload =
+                    parcel.bytes.get(parcel.full_length - packet.length as usize..parcel.full_length);
+                self.send(
+                    payload.and_then(|payload| Forged::datagram(packet.direction, payload)),
+                    "a duplicate",
+                );
+            }
+            _ => self.settle(&parcel, None),
+        }
+    }
+
+    fn keep_back(&mut self, parcel: Parcel, cause: &'static str) {
+        if parcel.packet.segment().is_some() && self.kept_back.len() < MOST_KEPT_BACK {
+            self.kept_back.push(parcel.waiting(cause));
+        } else {
+            self.settle(&parcel, Some(&format!("dropped by {cause}")));
+        }
+    }
+
+    fn refuse(&mut self, parcel: &Parcel, fate: &str) {
+        self.settle(parcel, Some(fate));
+        self.send(Forged::refusal(&parcel.packet), "a refusal");
+    }
+
+    /// What the kernel still sends for a host without power reaches nobody. The answer makes it forget
+    /// the connection, as a reboot would.
+    pub fn silence(&mut self, parcel: &Parcel) {
+        self.refuse(parcel, "dropped by a power cut");
+    }
+
+    /// Accepts the packet, unless it has another fate.
+    fn settle(&mut self, parcel: &Parcel, fate: Option<&str>) {
+        self.verdicts.give(parcel.id, fate.is_none());
+        if let Some(capture) = &mut self.capture {
+            let wait =
+                parcel.wait.map(|(since, cause)| format!("held {} by {cause}", brief(since.elapsed())));
+            let remarks: Vec<&str> = wait.as_deref().into_iter().chain(fate).collect();
+            capture.add(&parcel.bytes, parcel.full_length, (!remarks.is_empty()).then(|| remarks.join(", ")));
+        }
+    }
+
+    fn send(&mut self, forged: Option<Forged>, what: &str) {
+        let Some(forged) = forged else { return };
+        // Or it would overtake the packets before it.
+        self.verdicts.flush();
+        if let Err(error) = self.sender.send(&forged) {
+            self.send_error.get_or_insert(error);
+        } else if let Some(capture) = &mut self.capture {
+            capture.add(&forged.bytes, forged.bytes.len(), Some(format!("{what} that nmz sent")));
+        }
+    }
+
+    pub fn cut(&mut self, outage: Ticket, partition: Partition) {
+        self.partitions.push((outage, partition));
+    }
+
+    /// Ends one partition, or all.
+    pub fn heal(&mut self, outage: Option<Ticket>) {
+        self.partitions.retain(|(other, _)| outage.is_some_and(|outage| outage != *other));
+        self.try_again();
+    }
+
+    pub fn set_power(&mut self, host: IpAddr, is_on: bool) {
+        self.dark.retain(|other| *other != host);
+        self.dark.extend((!is_on).then_some(host));
+        self.try_again();
+    }
+
+    fn try_again(&mut self) {
+        for parcel in std::mem::take(&mut self.kept_back) {
+            // Only its sender could have got it across later.
+            if self.is_dark(parcel.packet.direction.from.ip()) {
+                self.silence(&parcel);
+            } else {
+                self.deliver(parcel, Outcome::Proceed);
+            }
+        }
+        self.verdicts.flush();
+    }
+
+    pub fn restore(&mut self) {
+        self.dark.clear();
+        self.heal(None);
+    }
+}
