@@ -1,8 +1,8 @@
 //! The programs that are measured. Each runs for a fixed time and returns its operations a second.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -60,9 +60,6 @@ fn run_one(name: &str, client: &Client) -> f64 {
         }),
         "SQLite commit" => sqlite_commits(client.folder),
         "etcd put" => etcd_puts(client.folder),
-        "TCP round trip" => tcp_round_trips(),
-        "TCP stream, 128 KiB write" => tcp_stream(),
-        "UDP round trip" => udp_round_trips(),
         "lock, 8 threads" => locks(8),
         "lock, 8 of 500 threads" => {
             (0..492).for_each(|_| drop(thread::spawn(thread::park)));
@@ -131,44 +128,6 @@ fn etcd_puts(folder: &Path) -> f64 {
     });
     etcd.kill().and_then(|()| etcd.wait()).unwrap();
     rate
-}
-
-fn connection(serve: fn(TcpStream)) -> TcpStream {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    thread::spawn(move || serve(listener.accept().unwrap().0));
-    client
-}
-
-fn tcp_round_trips() -> f64 {
-    let mut client = connection(|mut server| {
-        let mut message = [0; 64];
-        while server.read_exact(&mut message).and_then(|()| server.write_all(&message)).is_ok() {}
-    });
-    let mut message = [0; 64];
-    rate(|_| client.write_all(&message).and_then(|()| client.read_exact(&mut message)).unwrap())
-}
-
-fn tcp_stream() -> f64 {
-    let mut client = connection(|mut server| {
-        let mut buffer = vec![0; 128 << 10];
-        while server.read(&mut buffer).is_ok_and(|length| length > 0) {}
-    });
-    let block = vec![0; 128 << 10];
-    rate(|_| client.write_all(&block).unwrap())
-}
-
-fn udp_round_trips() -> f64 {
-    let [client, server] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
-    client.connect(server.local_addr().unwrap()).unwrap();
-    client.set_read_timeout(Some(SPAN)).unwrap();
-    let mut message = [0; 64];
-    thread::spawn(move || {
-        while let Ok((_, sender)) = server.recv_from(&mut message) {
-            server.send_to(&message, sender).unwrap();
-        }
-    });
-    rate(|_| client.send(&message).and_then(|_| client.recv(&mut message)).map(drop).unwrap())
 }
 
 /// Threads that compute a little between turns at one lock.

@@ -3,12 +3,14 @@
 
 mod files;
 mod loads;
+mod network;
+mod traffic;
 
+use std::env;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use orchestrator_core::policy::{Allowed, Choice, Delay};
 use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Remote, Scheduler, Server};
@@ -23,29 +25,51 @@ type Section = fn(&Path) -> bool;
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    if let [mode, load] = &arguments[..]
-        && mode == "load"
-    {
-        println!("{}", loads::run(load));
+    if be_measured(&Vec::from_iter(arguments.iter().map(String::as_str))) {
         return ExitCode::SUCCESS;
     }
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 9] = [
+    let sections: [(&str, Section); 12] = [
         ("core", core),
         ("fs", files::beside_bindfs),
         ("db", files::databases),
         ("memory", files::memory),
-        ("net", packets),
+        ("net", network::throughput),
+        ("delay", network::accuracy),
+        ("hosts", network::hosts),
         ("proc", threads),
         ("run", runs),
         ("hunt", hunt),
         ("crash", crashes),
+        ("cluster", network::clusters),
     ];
     let chosen = sections
         .iter()
         .filter(|(name, _)| arguments.is_empty() || arguments.iter().any(|wanted| wanted == name));
     let missed = chosen.filter(|(_, section)| !section(scratch.path())).count();
     ExitCode::from(u8::from(missed > 0))
+}
+
+/// The sections start this program again, as a load. Returns whether that is what `arguments` ask for.
+fn be_measured(arguments: &[&str]) -> bool {
+    match *arguments {
+        ["load", load] => println!("{}", loads::run(load)),
+        ["traffic", load, host] => {
+            traffic::serve();
+            println!("{}", traffic::run(load, host));
+        }
+        ["serve"] => {
+            traffic::serve();
+            println!("up");
+            std::thread::sleep(Duration::MAX);
+        }
+        ["travel", bursts, size] => {
+            let times = traffic::travel_times(bursts.parse().unwrap(), size.parse().unwrap());
+            times.iter().for_each(|time| println!("{}", time.as_secs_f64() * 1e3));
+        }
+        _ => return false,
+    }
+    true
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -62,9 +86,13 @@ fn medians<const N: usize>(contenders: [&dyn Fn() -> f64; N]) -> [f64; N] {
 fn measure(wrapper: &[&str], folder: &Path, load: &str) -> f64 {
     let own_path = env::current_exe().unwrap();
     let line = [wrapper, &[own_path.to_str().unwrap(), "load", load]].concat();
-    let output = Command::new(line[0]).args(&line[1..]).current_dir(folder).output().unwrap();
-    assert!(output.status.success(), "{line:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).trim().parse().unwrap()
+    output_of(Command::new(line[0]).args(&line[1..]).current_dir(folder)).trim().parse().unwrap()
+}
+
+fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
 /// Ends a line of the table, and returns whether `value` meets the goal, if there is one.
@@ -141,21 +169,6 @@ fn beside_native(title: &str, wrapper: &[&str], folder: &Path, loads: &[(&str, O
     rows.filter(|met| !met).count() == 0
 }
 
-fn packets(scratch: &Path) -> bool {
-    let loads = [
-        ("TCP round trip", Some(0.8)),
-        ("TCP stream, 128 KiB write", Some(0.5)),
-        ("TCP round trip, 8 clients", None),
-        ("UDP round trip", None),
-    ];
-    beside_native(
-        "loopback, per second",
-        &[env!("CARGO_BIN_EXE_nmz-net"), "run", "--policy", "dumb", "--"],
-        scratch,
-        &loads,
-    )
-}
-
 fn threads(scratch: &Path) -> bool {
     let loads = [("lock, 8 threads", None), ("lock, 8 of 500 threads", None)];
     beside_native(
@@ -174,18 +187,14 @@ fn campaign(folder: &Path, arguments: &[&str]) -> Value {
 }
 
 fn runs(scratch: &Path) -> bool {
-    let cluster = "workload = 'true'\n[[node]]\nname = 'n'\ncount = 3\ncommand = 'exec sleep 60'\n";
-    fs::write(scratch.join("nmz.toml"), cluster).unwrap();
     let each = |target: &[&str]| {
         let summary = campaign(scratch, &[&["--runs", "50", "-j", "1", "--policy", "dumb"], target].concat());
         summary["seconds"].as_f64().unwrap() / 50.0
     };
     let plain = || 1.0 / loads::rate(|_| assert!(Command::new("true").status().unwrap().success()));
-    let seconds = medians([&plain, &|| each(&["--", "true"]), &|| each(&["."])]);
+    let seconds = medians([&plain, &|| each(&["--", "true"])]);
     println!("\n{:28}{:>10}{:>10}", "one run of `true`", "ms", "/ plain");
-    for (name, time) in
-        ["plain fork and exec", "nmz run, all layers", "nmz run, three idle nodes"].iter().zip(seconds)
-    {
+    for (name, time) in ["plain fork and exec", "nmz run, all layers"].iter().zip(seconds) {
         println!("{name:28}{:10.2}{:10.1}", time * 1e3, time / seconds[0]);
     }
     true
@@ -221,16 +230,18 @@ fn crashes(scratch: &Path) -> bool {
     println!("\n{:28}{:>10}{:>10}{:>10}{:>10}", "power loss, 20 seeds", "found", "median", "worst", "CPU s");
     let rows = cases.map(|(case, twin)| {
         let found = hunts(scratch, case, &["--runs", "20", &scenario(case)]);
-        let mut met = judge(found, Some(HUNTS as f64));
-        if let Some((twin, runs)) = twin {
-            let summary = campaign(scratch, &["--keep-going", "--runs", &runs.to_string(), &scenario(twin)]);
-            let [passed, seconds] = ["passed", "seconds"].map(|key| summary[key].as_f64().unwrap());
-            print!("  {twin}: {passed} of {} runs passed in {seconds:.0} s", summary["runs"]);
-            met &= judge(passed, Some(runs.into()));
-        }
-        met
+        judge(found, Some(HUNTS as f64))
+            & twin.is_none_or(|(name, runs)| self::twin(scratch, name, &scenario(name), runs))
     });
     rows.iter().all(|met| *met)
+}
+
+/// Returns whether a scenario that has no bug passes all its runs.
+fn twin(scratch: &Path, title: &str, scenario: &str, runs: u32) -> bool {
+    let summary = campaign(scratch, &["--keep-going", "--runs", &runs.to_string(), scenario]);
+    let [passed, seconds] = ["passed", "seconds"].map(|key| summary[key].as_f64().unwrap());
+    print!("  {title}: {passed} of {} runs passed in {seconds:.0} s", summary["runs"]);
+    judge(passed, Some(runs.into()))
 }
 
 /// Starts a line of the table, and returns how many of the campaigns found a failure.

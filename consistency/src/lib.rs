@@ -12,7 +12,7 @@ use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::deadline::Deadline;
@@ -67,9 +67,7 @@ pub enum Judgement {
 /// too much memory. A violation on one key wins over running out of either on another.
 pub fn judge(check: Check, history: &Path, budget: Duration) -> Result<Judgement> {
     let deadline = Deadline::after(budget);
-    parse::read(history, deadline)
-        .and_then(|history| apply(check, &history, deadline))
-        .with_context(|| format!("cannot judge {}", history.display()))
+    apply(check, &parse::read(history, deadline)?, deadline)
 }
 
 fn apply(check: Check, history: &History, deadline: Deadline) -> Result<Judgement> {

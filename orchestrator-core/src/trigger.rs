@@ -115,7 +115,8 @@ impl Trigger {
             (self.to.is_some() || self.port.is_some() || self.protocol.is_some()).then_some(Layer::Net),
             self.log.is_some().then_some(Layer::Log),
         ];
-        self.op.map_or(!op.is_minor(), |named| named == op)
+        // A thread scan is nmz's own doing, and would be the next event of any node.
+        self.op.map_or(!op.is_minor() && op != Op::Threads, |named| named == op)
             && (self.caller.is_none() || matches!(op.layer(), Layer::Fs | Layer::Net))
             && !(self.done && op == Op::Sync)
             && demands.into_iter().flatten().all(|demand| demand == op.layer())

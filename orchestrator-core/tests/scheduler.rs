@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use orchestrator_core::policy::{Allowed, Choice, Planner};
+use orchestrator_core::policy::{Allowed, Cast, Choice, OutagePlanner, Planner};
 use orchestrator_core::{
     Action, Blow, Crash, Decision, Detail, Event, Fault, FileError, Layer, Op, Order, Outcome, Phase, Rule,
     Scheduler, Seen, Span, Strike, ThreadPolicy,
@@ -289,6 +289,15 @@ fn a_rule_that_could_never_work_is_refused() {
         ("when = { op = 'write', done = true }; do = 'io-error'", "`done` belongs"),
         ("when = { op = 'write' }; do = 'kill'; keep = 'none'", "`keep` needs"),
         ("when = { op = 'write' }; do = 'power-loss'; keep = 'torn:x'", "whole number"),
+        ("when = { after = '1s' }; do = 'drop'", "is a moment"),
+        ("when = { after = '1s' }; do = 'kill'", "say whom"),
+        ("when = {}; do = 'drop'; for = '1s'", "`for` needs"),
+        ("when = {}; do = 'heal'; on = 'a'", "`on` needs"),
+        ("when = {}; do = 'pause'; on = []", "list is empty"),
+        ("when = {}; do = 'pause'; on = 3", "a name in quotes"),
+        ("when = {}; do = 'pause'; reject = true", "need do = \"partition\""),
+        ("when = {}; do = 'pause'; until = { while_held = {} }", "directly in `when`"),
+        ("when = {}; do = 'pause'; fro = '1s'", "unknown field `fro`"),
     ];
     for (rule, complaint) in cases {
         let error = parse(rule).unwrap_err().to_string();
@@ -311,6 +320,14 @@ fn rules_read_as_sentences() {
         (
             "when = { log = 'lead', nth = 1 }; do = { shell = 'date' }",
             "run `date` at the 1st log line matching /lead/",
+        ),
+        (
+            "when = { op = 'send', nth = 1, while_held = { op = 'write' } }; do = 'kill'; on = 'all'; for = '1s'",
+            "kill all nodes at the 1st send while any write is held, for 1 s",
+        ),
+        (
+            "when = { after = '2s' }; do = 'partition'; on = ['a', 'b']; until = { log = 'x', nth = 1 }",
+            "cut a and b off from the other nodes at 2 s into the workload, until the 1st log line matching /x/",
         ),
     ];
     for (rule, sentence) in cases {
@@ -410,4 +427,68 @@ fn reads_are_watched_only_where_something_could_act_on_them() {
     );
     assert_eq!(watched(with_rules(&[]).learning(false)), [true, true]);
     assert_eq!(watched(random(1, "1ms", 0.0, &[])), [true, true]);
+}
+
+#[test]
+fn times_count_from_the_start_of_the_workload_and_an_outage_is_lifted_once() {
+    let mut scheduler = with_rules(&[
+        "when = { after = '10ms' }; do = 'pause'; on = 'a'; for = '1s'; until = { node = 'b' }",
+        "when = { after = '20ms', node = 'a', nth = 1 }; do = 'drop'",
+    ]);
+    scheduler.enter(Phase::Boot, ms(0));
+    assert_eq!(scheduler.next_deadline(), None);
+    scheduler.enter(Phase::Workload, ms(100));
+    assert_eq!((scheduler.next_deadline(), scheduler.pop_due(ms(110))), (Some(ms(110)), None));
+    let [Order::Strike { origin: None, outage: Some(outage), .. }] = orders(&mut scheduler)[..] else {
+        panic!()
+    };
+    assert_eq!(scheduler.next_deadline(), Some(ms(1110)));
+
+    assert_eq!(
+        [119, 120, 121].map(|time| scheduler.decide(&send("a", "b"), ms(time))),
+        [PROCEED, DROP, PROCEED]
+    );
+    assert_eq!(scheduler.decide(&send("b", "a"), ms(130)), PROCEED);
+    assert_eq!((scheduler.pop_due(ms(131)), scheduler.idle(ms(150))), (Some(outage), ms(19)));
+    scheduler.unhold(outage, ms(160));
+    assert_eq!((orders(&mut scheduler), scheduler.disturbed(ms(200))), (vec![Order::Lift(outage)], ms(21)));
+}
+
+#[test]
+fn a_condition_on_a_held_event_lasts_as_long_as_the_hold() {
+    let mut scheduler = with_rules(&[
+        "when = { op = 'write' }; do = { hold = '10ms' }",
+        "when = { op = 'send', while_held = { path = 'wal' } }; do = 'drop'",
+    ]);
+    let mut after_write = |path, time| {
+        assert!(matches!(scheduler.decide(&file("a", Op::Write, path), ms(time)), Decision::Held(_)));
+        let during = scheduler.decide(&send("a", "b"), ms(time + 5));
+        scheduler.pop_due(ms(time + 10)).unwrap();
+        [during, scheduler.decide(&send("a", "b"), ms(time + 10))]
+    };
+    assert_eq!([after_write("db", 0), after_write("wal", 20)], [[PROCEED, PROCEED], [DROP, PROCEED]]);
+}
+
+#[test]
+fn outages_start_with_the_busiest_node_keep_to_what_is_allowed_and_reach_every_shape() {
+    let mut scheduler = with_rules(&[]);
+    for node in ["a", "b", "c", "c", "d", "e", "client"] {
+        assert_eq!(scheduler.decide(&send(node, "x"), ms(0)), PROCEED);
+    }
+    let nodes = Vec::from(["a", "b", "c", "d", "e"].map(String::from));
+    let cast = Cast { nodes: nodes.clone(), servers: nodes, client: "client".into() };
+    let allowed = [Fault::Kill, Fault::Partition];
+    let mut planner = OutagePlanner::new(&scheduler.report().classes, ms(1000), cast, &allowed);
+    let rules: Vec<Rule> = (0..300).flat_map(|seed| planner.propose(seed)).collect();
+    assert!(rules[0].to_string().starts_with("cut c off from a, b, d and e at client's 1st send"));
+    for rule in &rules {
+        assert!(allowed.contains(&rule.action.fault().unwrap()) && rule.time.unwrap().0 <= ms(6000));
+        assert_eq!(toml::from_str::<Rule>(&toml::to_string(rule).unwrap()).unwrap(), *rule);
+    }
+    let size =
+        |names: &Option<orchestrator_core::Names>| names.as_ref().map_or(0, |names| names.patterns().count());
+    for sides in [(1, 4), (2, 3), (2, 2), (3, 0), (5, 0)] {
+        assert!(rules.iter().any(|rule| (size(&rule.on), size(&rule.from)) == sides), "{sides:?}");
+    }
+    assert!(rules.iter().any(|rule| rule.reject) && rules.iter().any(|rule| rule.one_way.is_some()));
 }

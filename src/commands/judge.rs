@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use consistency::{Check, Judgement};
 use orchestrator_core::duration;
@@ -33,11 +33,11 @@ pub struct Judge {
 
 pub fn execute(Judge { check, history, timeout }: &Judge) -> Result<u8> {
     let judgement = consistency::judge(*check, history, timeout.unwrap_or(campaign::JUDGING_TIME));
-    let (text, code) = match judgement? {
+    let (text, code) = match judgement.with_context(|| format!("cannot judge {}", history.display()))? {
         Judgement::Holds { operations } => {
             (format!("{}: holds for {}", check.name(), count(operations, "operation")), 0)
         }
-        Judgement::Vacuous => bail!("{} holds no successful operation to judge", history.display()),
+        Judgement::Vacuous => bail!("{} holds no successful read to judge", history.display()),
         Judgement::Violated { reason, evidence } => {
             (evidence.iter().fold(harmless(&reason), |text, line| text + "\n  " + &harmless(line)), 1)
         }

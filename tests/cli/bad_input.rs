@@ -28,10 +28,7 @@ fn in_a_scenario() {
         (format!("{node}name = 'db'\ncount = 2{node}name = 'db1'"), &["two nodes are called `db1`"]),
         (format!("{node}name = 'db'\ncount = 250"), &["at most 249 nodes"]),
         ("[[rule]]\nwhen = { op = 'send' }\ndo = 'drop'".into(), &["rule 1", "add \"drop\" to `faults`"]),
-        (
-            "[[rule]]\nwhen = { node = 'db9' }\ndo = 'nothing'".into(),
-            &["rule 1", "; there are: main"],
-        ),
+        ("[[rule]]\nwhen = { node = 'db9' }\ndo = 'nothing'".into(), &["rule 1", "; there are: main"]),
     ];
     for (text, words) in cases {
         lab.write("nmz.toml", &format!("workload = 'touch ran'\n{text}"));

@@ -4,11 +4,15 @@
 mod bad_input;
 mod campaigns;
 mod cleanup;
+mod clusters;
 mod crashes;
 mod disk_model;
 mod etcd;
+mod examples;
 mod files;
+mod live;
 mod packets;
+mod partitions;
 mod power;
 mod support;
 mod threads;

@@ -1,11 +1,15 @@
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use orchestrator_core::Dice;
+use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketOption;
+use pcap_file::pcapng::blocks::opt_common::CommonOption;
+use pcap_file::pcapng::{Block, PcapNgReader};
 
+use crate::live::{IDLE_NODES, Live};
 use crate::support::{Lab, PATIENCE, Running};
 
 const LOOPBACKS: [&str; 2] = ["127.0.0.1", "::1"];
@@ -41,7 +45,7 @@ fn connection(address: &str, port: u16) -> (TcpStream, TcpStream) {
     (client, server)
 }
 
-fn read_bytes<const N: usize>(mut stream: &TcpStream) -> [u8; N] {
+pub fn read_bytes<const N: usize>(mut stream: &TcpStream) -> [u8; N] {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).unwrap();
     bytes
@@ -177,4 +181,166 @@ fn an_overflow_of_the_queue_is_reported() {
     let inspector = inspect(&lab, "--delay 1h");
     send_all(&udp_to_itself("127.0.0.1"), std::iter::repeat_n(0, 100_100));
     inspector.stop(Signal::SIGINT).exits(2).says("the kernel dropped");
+}
+
+/// TCP's own window would let ten through, and the rest only after their delay.
+#[test]
+fn the_delays_of_tcp_messages_do_not_add_up_between_hosts_or_on_a_loopback() {
+    let rule = "[[rule]]\nwhen = { op = 'send' }\ndo = { hold = '2s' }";
+    let (hosts, bare) = (Live::start("", &format!("{IDLE_NODES}{rule}")), Live::start("", rule));
+    let mut connections = vec![hosts.tcp("n1", "n2", 7000)];
+    connections
+        .extend(["127.0.0.1", "127.0.0.2", "::1"].map(|address| bare.on("main", || connection(address, 0))));
+    let started = Instant::now();
+    for (near, _) in &mut connections {
+        (0..100).for_each(|number| near.write_all(&[number; 100]).unwrap());
+    }
+    for (_, far) in &connections {
+        (0..100).for_each(|number| assert_eq!(read_bytes(far), [number; 100]));
+    }
+    assert!((Duration::from_secs(2)..Duration::from_secs(4)).contains(&started.elapsed()));
+    // Each was resent meanwhile, and the handshake's are the other two.
+    hosts.finish().0.succeeds().says("102 packets").says("held 100,");
+}
+
+#[test]
+fn the_resend_of_a_dropped_segment_gets_through_and_is_no_event() {
+    let live = Live::start(
+        "",
+        &format!("faults = ['drop']\n{IDLE_NODES}[[rule]]\nwhen = {{ op = 'send' }}\ndo = 'drop'"),
+    );
+    let (mut near, far) = live.tcp("n1", "n2", 7000);
+    let started = Instant::now();
+    for byte in *b"abc" {
+        near.write_all(&[byte]).unwrap();
+        assert_eq!(read_bytes(&far), [byte]);
+    }
+    assert!(started.elapsed() < Duration::from_secs(5));
+    live.finish().0.says("5 packets").says("failed 3");
+}
+
+#[test]
+fn a_datagram_is_duplicated_whole_and_a_connection_is_reset_at_both_ends() {
+    let lab = Lab::new();
+    lab.rules(&[
+        "when = { protocol = 'udp', port = 7000 }; do = 'duplicate'",
+        "when = { op = 'send', port = 7001 }; do = 'reset'",
+    ]);
+    let inspector = inspect(&lab, "--policy dumb --rules rules.toml");
+    for address in LOOPBACKS {
+        let socket = UdpSocket::bind((address, 7000)).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        let (sent, mut received) = (Vec::from_iter((0..60_000).map(|at| (at % 251) as u8)), vec![0; 65_000]);
+        for datagram in [&sent[..], b"last"] {
+            socket.send_to(datagram, (address, 7000)).unwrap();
+            for _ in 0..2 {
+                let length = socket.recv(&mut received).unwrap();
+                assert!(received[..length] == *datagram);
+            }
+        }
+        let (mut near, far) = connection(address, 7001);
+        near.write_all(b"x").unwrap();
+        for mut end in [far, near] {
+            assert_eq!(end.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        }
+    }
+    inspector.stop(Signal::SIGINT).succeeds().says("failed 6");
+}
+
+#[test]
+fn fifty_thousand_packets_can_be_held() {
+    let lab = Lab::new();
+    lab.rules(&[
+        "when = { op = 'send', times = 50000 }; do = { hold = '1h' }; until = { op = 'send', nth = 50001 }",
+    ]);
+    let inspector = inspect(&lab, "--policy dumb --rules rules.toml");
+    let socket = udp_to_itself("127.0.0.1");
+    nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::RcvBufForce, &(256 << 20)).unwrap();
+    send_all(&socket, std::iter::repeat_n(0, 50_000).chain([1]));
+    let arrived = receive(&socket, 50_001);
+    assert_eq!((arrived[0], arrived.iter().filter(|byte| **byte == 0).count()), (1, 50_000));
+    inspector.stop(Signal::SIGINT).succeeds().says("held 50000");
+}
+
+/// Each packet's last byte, and its comment.
+fn captured(path: std::path::PathBuf) -> Vec<(u8, String)> {
+    let (mut reader, mut packets) =
+        (PcapNgReader::new(std::fs::File::open(path).unwrap()).unwrap(), Vec::new());
+    while let Some(block) = reader.next_block() {
+        let (Block::EnhancedPacket(packet), _) = block.unwrap() else { continue };
+        let comment = match &packet.options[..] {
+            [EnhancedPacketOption::Common(CommonOption::Comment(text))] => text.to_string(),
+            _ => String::new(),
+        };
+        packets.push((*packet.data.last().unwrap(), comment));
+    }
+    packets
+}
+
+#[test]
+fn a_run_saves_its_packets_with_holds_and_drops_as_comments() {
+    let rules = "[[rule]]\nwhen = { nth = 1, op = 'send' }\ndo = { hold = '200ms' }\n[[rule]]\nwhen = { nth = 2, op = 'send' }\ndo = 'drop'";
+    let live = Live::start("--pcap", &format!("faults = ['drop']\n{IDLE_NODES}{rules}"));
+    let (sender, receiver) = (live.udp("n1", 7000), live.udp("n2", 7000));
+    sender.connect(receiver.local_addr().unwrap()).unwrap();
+    send_all(&sender, 1..=3);
+    receive(&receiver, 2);
+    live.ctl("partition n1").succeeds();
+    send_all(&sender, 4..=4);
+    live.udp("client", 7000).send_to(&[5; 3000], receiver.local_addr().unwrap()).unwrap();
+    receive(&receiver, 1);
+    let (_, lab) = live.finish();
+
+    let mut packets = captured(lab.path(".nmz/runs/1/packets.pcapng"));
+    packets.sort();
+    assert!(packets[0].1.starts_with("held ") && packets[0].1.ends_with("s by nmz"), "{packets:?}");
+    let rest = [(2, "dropped"), (3, ""), (4, "dropped by a partition"), (5, "")];
+    assert_eq!(packets[1..], rest.map(|(byte, comment)| (byte, comment.to_owned())));
+
+    lab.sh("nmz-net run --delay 1ms --pcap ping.pcapng -- ping -c 1 ::1").succeeds();
+    assert_eq!(captured(lab.path("ping.pcapng")).len(), 2);
+}
+
+#[test]
+fn a_container_is_inspected_both_ways_and_restored_however_that_ends() {
+    let lab = Lab::new();
+    let container = lab.start("unshare --net sh -c 'echo made; exec sleep 600'").once_it_says("made");
+    let (pid, enter) = (container.pid(), format!("nsenter -n -t {}", container.pid()));
+    lab.sh(&format!(
+        "ip link add outer type veth peer name odd-name netns {pid} && ip addr add 10.9.0.1/24 dev outer && \
+         ip link set outer up && {enter} sh -c 'ip addr add 10.9.0.2/24 dev odd-name && ip link set odd-name up && \
+         ip link set lo up && iptables -A INPUT -p icmp -m length --length 500: -j DROP'"
+    ))
+    .succeeds();
+    let state = || {
+        lab.sh(&format!("{enter} sh -c 'nft -s list ruleset && cat /proc/net/netfilter/nfnetlink_queue'"))
+            .succeeds()
+            .out
+    };
+    let before = state();
+
+    for signal in [Signal::SIGINT, Signal::SIGKILL] {
+        let inspector = lab.start(&format!("nmz-net --pid {pid} --delay 20ms")).once_it_says("inspecting");
+        assert_ne!(state(), before);
+        lab.sh(&format!("ping -c 1 10.9.0.2 && {enter} ping -c 1 127.0.0.1")).succeeds();
+        // Its own firewall still has its say.
+        lab.sh("ping -c 1 -W 0.3 -s 600 10.9.0.2").exits(1);
+        inspector.stop(signal).says("saw 5 packets; held 5");
+        assert_eq!(state(), before);
+    }
+
+    let inspector = lab.start(&format!("nmz-net --pid {pid} --delay 1h")).once_it_says("inspecting");
+    nix::sys::signal::kill(
+        nix::unistd::Pid::from_raw(crate::support::children(inspector.pid())[0]),
+        Signal::SIGKILL,
+    )
+    .unwrap();
+    inspector.wait().exits(2);
+    assert_eq!(state(), before);
+    lab.sh("ping -c 1 10.9.0.2").succeeds();
+
+    lab.sh("nmz-net --pid $$").exits(2).says("no network namespace of its own");
+    let inspector = lab.start(&format!("nmz-net --pid {pid}")).once_it_says("inspecting");
+    drop(container);
+    inspector.wait().succeeds();
 }

@@ -88,7 +88,7 @@ impl Supervisor<'_> {
                 _ => {}
             }
         };
-        let nothing = format!("$NMZ_HISTORY holds no successful operation for `{}` to judge", check.name());
+        let nothing = format!("$NMZ_HISTORY holds no successful read for `{}` to judge", check.name());
         match judgement.context("cannot judge the history (see operations.log)")? {
             Judgement::Holds { .. } => {}
             Judgement::Vacuous if self.core.report().tally.is_undisturbed() => {
