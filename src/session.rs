@@ -31,7 +31,7 @@ pub struct Session {
     pub launcher: Launcher,
     pub node: String,
     /// Carries out strikes, and lifts outages.
-    pub on_order: Box<dyn Fn(Order)>,
+    pub on_order: Box<dyn Fn(Order) -> Result<()>>,
     /// Whether a datagram may have to be duplicated.
     pub duplicates: bool,
     /// The orchestrator, if it is in this process.
@@ -134,7 +134,7 @@ impl Session {
     ) -> Result<Self> {
         let signal_post = post.clone();
         signals.watch(move |received| drop(signal_post.send(Message::Signal(received))));
-        let (launcher, on_order) = (Launcher::new()?, Box::new(drop));
+        let (launcher, on_order) = (Launcher::new()?, Box::new(|_| Ok(())));
         Ok(Self { orchestrator, launcher, node, on_order, duplicates: true, local: None, inbox, post })
     }
 
@@ -202,7 +202,11 @@ impl Session {
                         log::warn!("a rule's shell command did not start: {error:#}");
                     }
                 }
-                Message::Order(order) => (self.on_order)(order),
+                Message::Order(order) => {
+                    if let Err(error) = (self.on_order)(order) {
+                        log::error!("{error:#}");
+                    }
+                }
             }
         }
     }

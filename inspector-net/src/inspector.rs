@@ -22,6 +22,7 @@ use crate::forgery;
 use crate::naming::Naming;
 use crate::owners::Owners;
 use crate::packet::Packet;
+use crate::priority::Priority;
 use crate::queue::{self, Counters};
 use crate::wire::{Parcel, Wire};
 
@@ -43,7 +44,6 @@ pub struct Config {
 pub struct Inspector {
     links: Links,
     counters: Counters,
-    diversion: Option<Diversion>,
     /// Closing it ends the thread.
     stop: PipeWriter,
     thread: JoinHandle<io::Result<()>>,
@@ -58,11 +58,14 @@ struct Shared {
     naming: Naming,
     flows: Flows<Parcel>,
     wire: Wire,
+    diversion: Diversion,
 }
 
 impl Links {
-    pub fn cut(&self, outage: Ticket, partition: Partition) {
-        self.0.lock().wire.cut(outage, partition);
+    pub fn cut(&self, outage: Ticket, partition: Partition) -> Result<()> {
+        let mut shared = self.0.lock();
+        shared.wire.cut(outage, partition);
+        shared.diversion.include_acks()
     }
 
     /// Ends one partition, or all.
@@ -71,8 +74,10 @@ impl Links {
     }
 
     /// A host without power neither sends nor answers.
-    pub fn set_power(&self, host: IpAddr, is_on: bool) {
-        self.0.lock().wire.set_power(host, is_on);
+    pub fn set_power(&self, host: IpAddr, is_on: bool) -> Result<()> {
+        let mut shared = self.0.lock();
+        shared.wire.set_power(host, is_on);
+        shared.diversion.include_acks()
     }
 
     /// The processes on a loopback that others have sent to.
@@ -89,15 +94,20 @@ impl Inspector {
         let queue::Opened { queue, socket, verdicts, counters } = queue::open(number, keeps_bytes)?;
         let owners = (config.traffic == Traffic::Loopback).then(Owners::new).transpose();
         let owners = owners.context("cannot ask about sockets (the kernel needs the module sock_diag)")?;
+        let mut diversion = Diversion::new(config.traffic, number)?;
+        if config.capture.is_some() {
+            diversion.include_acks()?;
+        }
         let links = Links(Arc::new(Mutex::new(Shared {
             naming: Naming::new(config.hosts, config.node, owners)?,
             flows: Flows::default(),
             wire: Wire::new(verdicts, config.capture.map(Capture::new).transpose()?),
+            diversion,
         })));
         let mut receiver = Receiver { queue, links: links.clone(), orchestrator, keeps_bytes };
         let (stopped, stop) = io::pipe()?;
         let thread = thread::spawn(move || receiver.run(&socket, &stopped));
-        Ok(Self { links, counters, diversion: Diversion::new(config.traffic, number)?, stop, thread })
+        Ok(Self { links, counters, stop, thread })
     }
 
     pub fn links(&self) -> &Links {
@@ -109,7 +119,7 @@ impl Inspector {
     /// queue closes.
     pub fn finish(self) -> Result<Option<String>> {
         self.links.0.lock().wire.restore();
-        self.diversion.iter().try_for_each(Diversion::stop)?;
+        self.links.0.lock().diversion.stop()?;
         drop(self.stop);
         self.thread.join().expect("the packet thread panicked").context("cannot receive packets")?;
         let wire = &mut self.links.0.lock().wire;
@@ -139,7 +149,7 @@ struct Receiver {
 
 impl Receiver {
     fn run(&mut self, socket: &OwnedFd, stopped: &PipeReader) -> io::Result<()> {
-        let mut spinner = Spinner::default();
+        let (mut spinner, mut priority) = (Spinner::default(), Priority::take_over());
         loop {
             let mut ready = [socket.as_fd(), stopped.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             match poll(&mut ready, PollTimeout::NONE) {
@@ -147,12 +157,14 @@ impl Receiver {
                 Err(errno) => return Err(errno.into()),
             }
             for _ in 0..BATCH {
+                // Verdicts go out together once no more packets wait.
                 let next = self.receive().or_else(|| {
                     self.flush();
                     self.receive().or_else(|| spinner.spin(|| self.receive()))
                 });
-                let Some(message) = next else { break };
-                self.inspect(&message?);
+                let Some(message) = next.transpose()? else { break };
+                priority.count(message.get_original_len());
+                self.inspect(&message);
             }
             self.flush();
             if ready[1].any() == Some(true) {
@@ -177,7 +189,7 @@ impl Receiver {
     }
 
     fn inspect(&self, message: &Message) {
-        let Shared { naming, flows, wire } = &mut *self.links.0.lock();
+        let Shared { naming, flows, wire, .. } = &mut *self.links.0.lock();
         let (id, start, full_length) =
             (message.get_packet_id(), message.get_payload(), message.get_original_len());
         let packet = Packet::parse(start, full_length).filter(|packet| {

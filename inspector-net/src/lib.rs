@@ -12,6 +12,7 @@ mod naming;
 mod netlink;
 mod owners;
 mod packet;
+mod priority;
 mod queue;
 mod wire;
 

@@ -11,8 +11,8 @@ use crate::{
     Answer, Decision, Event, Op, Orchestrator, Order, Outcome, Phase, Report, Scheduler, Slot, Strike, Ticket,
 };
 
-/// A sleeping thread wakes up to about this late, so the last stretch is waited out awake.
-const WAKE_UP: Duration = Duration::from_micros(150);
+/// A sleeping thread wakes up to about this late, so the end of a wait, at most a tenth, is spent awake.
+const WAKE_UP: Duration = Duration::from_micros(250);
 
 pub struct Local {
     shared: Arc<Shared>,
@@ -100,9 +100,8 @@ impl Shared {
             if let Some(ticket) = self.drive(&mut state, Scheduler::pop_due) {
                 release(&mut state, ticket);
             } else if let Some(deadline) = state.scheduler.next_deadline() {
-                if self.started.elapsed() + WAKE_UP < deadline {
-                    self.changed.wait_until(&mut state, self.started + deadline - WAKE_UP);
-                } else {
+                let awake = (deadline.saturating_sub(self.started.elapsed()) / 10).min(WAKE_UP);
+                if self.changed.wait_until(&mut state, self.started + deadline - awake).timed_out() {
                     MutexGuard::unlocked(&mut state, || while self.started.elapsed() < deadline {});
                 }
             } else {

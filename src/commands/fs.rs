@@ -178,11 +178,14 @@ fn run(session: &mut Session, dir: &Path, options: &DiskOptions, command: &[OsSt
 
     let crashed = Rc::clone(&mount);
     session.on_order = Box::new(move |order| {
-        let Order::Strike { strike: Strike { blow: Blow::Crash(crash), .. }, .. } = order else { return };
+        let Order::Strike { strike: Strike { blow: Blow::Crash(crash), .. }, .. } = order else {
+            return Ok(());
+        };
         let dying = sandbox::halt(|_| true);
         crashed.abandon_holds();
         dying.wait();
         switch.throw_and_tell(crash.into(), Timing::Sudden);
+        Ok(())
     });
     let code = session.await_exit(session.spawn(command)?)?;
     mount.trouble().map_or(Ok(code), |trouble| bail!(trouble))

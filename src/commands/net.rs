@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Args, Parser, Subcommand};
-use inspector_net::{Config, Inspector, Traffic};
+use inspector_net::{Config, Inspector, Links, Traffic};
 use orchestrator_core::{Blow, Names, Order, Partition, Strike};
 use sandbox::privileges::{self, Ability};
 use sandbox::{Invoker, Network};
@@ -116,18 +116,24 @@ fn serve(
         }?;
 
         let links = inspector.links().clone();
-        session.on_order = Box::new(move |order| match order {
-            Order::Strike {
-                strike: Strike { blow: Blow::Partition { from, way, reject }, on: Some(on), .. },
-                outage: Some(outage),
-                ..
-            } => links.cut(outage, Partition { on, from: from.unwrap_or_else(Names::everyone), way, reject }),
-            Order::Strike { .. } => links.heal(None),
-            Order::Lift(outage) => links.heal(Some(outage)),
-            _ => {}
-        });
+        session.on_order = Box::new(move |order| obey(&links, order));
         let code = work(session)?;
         inspector.finish()?.inspect(|warning| log::warn!("{warning}"));
         Ok(code)
     })
+}
+
+/// The session has refused rules that strike in any other way.
+fn obey(links: &Links, order: Order) -> Result<()> {
+    match order {
+        Order::Strike {
+            strike: Strike { blow: Blow::Partition { from, way, reject }, on: Some(on), .. },
+            outage: Some(outage),
+            ..
+        } => links.cut(outage, Partition { on, from: from.unwrap_or_else(Names::everyone), way, reject })?,
+        Order::Strike { .. } => links.heal(None),
+        Order::Lift(outage) => links.heal(Some(outage)),
+        _ => {}
+    }
+    Ok(())
 }

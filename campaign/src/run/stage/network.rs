@@ -79,7 +79,7 @@ impl Stage<'_> {
         if self.job.scenario.is_bare() {
             return Ok(());
         }
-        self.links().inspect(|links| links.set_power(self.places[place].address.into(), false));
+        self.set_power(place, false)?;
         self.skip_time_wait(place)
     }
 
@@ -88,7 +88,10 @@ impl Stage<'_> {
         if !self.job.scenario.host_network {
             self.places[place].visit(connections::await_none)?;
         }
-        self.links().inspect(|links| links.set_power(self.places[place].address.into(), true));
-        Ok(())
+        self.set_power(place, true)
+    }
+
+    fn set_power(&self, place: usize, is_on: bool) -> Result<()> {
+        self.links().map_or(Ok(()), |links| links.set_power(self.places[place].address.into(), is_on))
     }
 }

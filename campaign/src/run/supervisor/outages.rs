@@ -98,7 +98,7 @@ impl Supervisor<'_> {
         };
         if let Some((ticket, effect)) = outage.zip(effect) {
             if let (Effect::Cut(partition), Some(links)) = (&effect, self.stage.links()) {
-                links.cut(ticket, partition.clone());
+                links.cut(ticket, partition.clone())?;
             }
             self.outages.push(Outage { ticket, is_timed: strike.span != Span::Open, effect });
         }
