@@ -111,8 +111,9 @@ impl Session {
             ensure!(
                 rule.as_strike().is_none_or(|strike| can_strike(&strike))
                     && rule.triggers().all(|trigger| trigger.while_unsynced.is_none()),
-                "this rule needs `nmz run`: {rule}. Besides, `nmz-fs run` can crash its command for good, and \
-                 nmz-net can part the processes or addresses that `on` names"
+                "this rule needs `nmz run`: {rule}\n\
+                 Without it, `nmz-fs run` can crash its command for good, and a partition in nmz-net needs \
+                 `on` with the names of processes or addresses"
             );
         }
         let duplicates = rules.iter().any(|rule| rule.action == Action::Duplicate);
@@ -195,8 +196,8 @@ impl Session {
                 Message::Order(Order::Release(ticket)) => {
                     self.local.iter().for_each(|local| local.release(ticket))
                 }
-                Message::Order(Order::Shell(script)) => {
-                    let mut command = Launcher::shell(script);
+                Message::Order(Order::Shell { script, origin }) => {
+                    let mut command = Launcher::shell_action(&script, origin);
                     command.stdin(Stdio::null());
                     if let Err(error) = self.start_here(command) {
                         log::warn!("a rule's shell command did not start: {error:#}");

@@ -173,7 +173,7 @@ fn describe_silence(text: &mut String, summary: &Summary, scenario: &Scenario) -
     }
     if summary.disturbed_runs == 0 {
         return if summary.failures.is_empty() {
-            writeln!(text, "no run was disturbed: up to three undisturbed runs come first")
+            writeln!(text, "no rule or policy applied: up to three runs without them come first")
         } else {
             Ok(())
         };

@@ -6,7 +6,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
-use std::{io, thread};
+use std::{env, io, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use inspector_fs::{Disk, Losses, Timing};
@@ -14,6 +14,7 @@ use nix::fcntl::OFlag;
 use nix::sys::socket::{getsockopt, sockopt};
 use orchestrator_core::words::count;
 use orchestrator_core::{Blow, Crash, Keep, Span};
+use sandbox::Launcher;
 use serde::{Deserialize, Serialize};
 
 use crate::wire;
@@ -101,6 +102,15 @@ impl From<Crash> for Verb {
             Crash::Kill => Self::Kill,
         }
     }
+}
+
+/// Lets the commands that `launcher` starts call `nmz ctl`, however nmz itself was found.
+pub fn offer(launcher: &mut Launcher, address: &str) -> Result<()> {
+    let inherited = env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
+    launcher
+        .set_variable("PATH", [inherited, env::current_exe()?.with_file_name("").into()].join(":".as_ref()));
+    launcher.set_variable(VARIABLE, address.into());
+    Ok(())
 }
 
 /// The address of the inspector whose mount has this device number. It is no file, so it cannot be

@@ -117,7 +117,14 @@ impl Campaign<'_> {
         let mut scenario = Scenario::bare(CommandLine::Shell(script.clone()), self.scenario.folder.clone());
         (scenario.host_network, scenario.only) = (true, Some(Vec::new()));
         let outcome = perform(
-            &Job { scenario, seed: self.options.seed, policy: Choice::Dumb, teaches: false, captures: false },
+            &Job {
+                scenario,
+                seed: self.options.seed,
+                policy: Choice::Dumb,
+                teaches: false,
+                captures: false,
+                is_proven: false,
+            },
             self.interrupt,
         );
         if let Some(reason) = outcome.verdict.as_ref().and_then(Verdict::reason) {
@@ -239,6 +246,7 @@ impl Campaign<'_> {
             policy,
             teaches: false,
             captures: self.options.captures,
+            is_proven: agenda.is_some(),
         };
         if !disturbed {
             job.scenario.rules.clear();

@@ -29,7 +29,7 @@ impl Scenario {
 
         if let Some(fault) = self.faults.iter().find(|fault| fault.is_crash()) {
             ensure!(
-                !self.is_bare() || self.check.is_some() || self.history.is_some(),
+                !self.is_bare() || self.check.is_some(),
                 "the fault `{fault}` cuts the command off, so something must judge what is left: add --check CMD"
             );
         }
@@ -83,6 +83,8 @@ impl Scenario {
             "`while_unsynced` needs files to be inspected; add fs to `only`"
         );
         rule.triggers().flat_map(|trigger| &trigger.node).try_for_each(|node| self.validate_name(node))?;
+        let mut receivers = rule.triggers().flat_map(|trigger| &trigger.to).filter(|_| !self.is_bare());
+        receivers.try_for_each(|to| self.validate_name(to))?;
         let Some(strike) = rule.as_strike() else { return Ok(()) };
         if let (Blow::Crash(_) | Blow::Pause, None, Some(node)) = (&strike.blow, &strike.on, &rule.when.node)
         {
@@ -111,7 +113,7 @@ impl Scenario {
         self.validate_name(pattern)?;
         ensure!(
             self.senders().iter().any(|name| pattern.matches(name) && self.can_crash(name)),
-            "`{CLIENT}` runs the workload, and cannot crash or pause"
+            "`{CLIENT}` only runs the workload: it has no disk or state, and cannot crash or pause"
         );
         Ok(())
     }

@@ -198,7 +198,7 @@ impl Pairing {
             Kind::Info | Kind::Invoke => Outcome::Unknown,
         };
         if (record.kind, open.function) == (Kind::Ok, Function::Read) {
-            let value = record.value.context("an ok read needs `value`; write null if the key is absent")?;
+            let value = record.value.context("an ok read needs `value`; write null if the key is absent. Or do two clients share this `process`?")?;
             operation.action = Action::Read(values.intern(value));
         }
         Ok(())

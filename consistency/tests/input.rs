@@ -87,5 +87,5 @@ fn a_huge_or_missing_file_is_refused() {
     file.as_file().set_len(2 << 30).unwrap();
     assert!(error().contains("larger than 1 GiB"));
     drop(file);
-    assert!(error().contains(path.to_str().unwrap()));
+    assert!(error().contains("No such file"));
 }

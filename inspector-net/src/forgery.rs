@@ -36,6 +36,12 @@ impl Forged {
         })
     }
 
+    pub fn syn(direction: Direction) -> Option<Self> {
+        Self::new(direction, |ip, bytes| {
+            ip.tcp(direction.from.port(), direction.to.port(), 0, 0).syn().write_to_vec(bytes, &[])
+        })
+    }
+
     /// What a closed port would answer.
     pub fn refusal(packet: &Packet) -> Option<Self> {
         let back = packet.direction.reversed();

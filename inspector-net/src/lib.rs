@@ -8,13 +8,17 @@ mod firewall;
 mod flows;
 mod forgery;
 mod inspector;
+mod links;
 mod naming;
 mod netlink;
 mod owners;
 mod packet;
 mod priority;
 mod queue;
+mod receiver;
 mod wire;
 
 pub use firewall::Traffic;
-pub use inspector::{Config, Inspector, Links};
+pub use inspector::{Config, Inspector};
+pub use links::Links;
+pub use receiver::Receiver;

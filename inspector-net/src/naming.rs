@@ -6,13 +6,15 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use orchestrator_core::{Detail, Event, Op, Protocol};
+use orchestrator_core::{Detail, Event, Glob, Names, Op, Partition, Protocol};
 use rustc_hash::FxHashMap;
 
 use crate::owners::Owners;
 use crate::packet::Packet;
 
 const PORT_RANGE: &str = "/proc/sys/net/ipv4/ip_local_port_range";
+const MOST_NAMES: usize = 10_000;
+const SHOWN_NAMES: usize = 20;
 
 /// What the packets of one direction of a connection have in common.
 pub struct Label {
@@ -58,6 +60,9 @@ pub struct Naming {
     chosen_ports: FxHashMap<u16, usize>,
     /// The processes that another has sent to at a listening port.
     pub servers: BTreeSet<String>,
+    /// The first hosts and processes that packets had, and the patterns that partitions have named.
+    seen: BTreeSet<Arc<str>>,
+    expected: BTreeSet<String>,
 }
 
 impl Naming {
@@ -71,6 +76,8 @@ impl Naming {
             ephemeral: low.parse()?..=high.parse()?,
             chosen_ports: FxHashMap::default(),
             servers: BTreeSet::new(),
+            seen: BTreeSet::new(),
+            expected: BTreeSet::new(),
         })
     }
 
@@ -88,6 +95,14 @@ impl Naming {
             Some(opposite) => (opposite.receiver.clone(), opposite.sender.clone()),
             None => (self.receiver(&packet.reversed(), from_listener), self.receiver(packet, !from_listener)),
         };
+        if self.seen.len() < MOST_NAMES {
+            self.seen.extend(
+                [&sender, &receiver]
+                    .into_iter()
+                    .flat_map(|end| end.process.iter().chain([&end.host]))
+                    .cloned(),
+            );
+        }
         if !from_listener && sender.process != receiver.process {
             self.servers.extend(receiver.process.as_deref().map(str::to_owned));
         }
@@ -107,6 +122,22 @@ impl Naming {
             port,
             from_listener,
         }
+    }
+
+    pub fn expect(&mut self, partition: &Partition) {
+        self.expected.extend(partition.on.patterns().chain(partition.from.patterns()).map(Glob::to_string));
+    }
+
+    /// A warning for each name in a partition that no packet had.
+    pub fn strangers(&self) -> Vec<String> {
+        let is_strange = |pattern: &&String| {
+            let pattern = Glob::from((*pattern).clone());
+            self.seen.len() < MOST_NAMES && !self.seen.iter().any(|name| pattern.matches(name))
+        };
+        let known = Names::from_iter(self.seen.iter().take(SHOWN_NAMES));
+        let warning =
+            |pattern| format!("a partition names `{pattern}`, but packets went only between {known}");
+        self.expected.iter().filter(is_strange).map(warning).collect()
     }
 
     fn receiver(&mut self, packet: &Packet, listens: bool) -> End {

@@ -39,8 +39,9 @@ impl Owners {
     /// The process that would get such a packet. `None` if there is no such socket.
     pub fn receiver(&mut self, is_tcp: bool, direction: Direction, listens: bool) -> Option<Arc<str>> {
         let inode = self.inode(is_tcp, direction)?;
-        let process = self.sockets.get(&inode).copied().or_else(|| self.find(inode, listens))?;
-        self.name(process)
+        // A daemon's socket outlives the process that made it.
+        let known = self.sockets.get(&inode).copied().and_then(|process| self.name(process));
+        known.or_else(|| self.find(inode, listens).and_then(|process| self.name(process)))
     }
 
     fn inode(&self, is_tcp: bool, Direction { from, to }: Direction) -> Option<u32> {

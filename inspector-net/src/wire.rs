@@ -11,11 +11,12 @@ use std::time::Instant;
 
 use orchestrator_core::duration::brief;
 use orchestrator_core::{Outcome, Partition, Ticket};
+use rustc_hash::FxHashSet;
 
 use crate::capture::Capture;
 use crate::forgery::{Forged, Sender};
 use crate::naming::Label;
-use crate::packet::{Kind, Packet};
+use crate::packet::{Direction, Kind, Packet};
 use crate::queue::Verdicts;
 
 /// Further segments are dropped, which leaves the queue room for holds.
@@ -45,7 +46,8 @@ pub struct Wire {
     /// Why a packet of nmz's own could not be sent.
     pub send_error: Option<io::Error>,
     sender: Sender,
-    partitions: Vec<(Ticket, Partition)>,
+    /// Each with the outages that want it. A rule that fires again and again adds no more.
+    partitions: Vec<(Partition, FxHashSet<Ticket>)>,
     /// The hosts without power.
     dark: Vec<IpAddr>,
     kept_back: Vec<Parcel>,
@@ -75,10 +77,9 @@ impl Wire {
 
     pub fn deliver(&mut self, parcel: Parcel, outcome: Outcome) {
         let (packet, label) = (parcel.packet, &parcel.label);
-        let cuts = |(_, partition): &&(Ticket, Partition)| {
-            partition.cuts(label.sender.names(), label.receiver.names())
-        };
-        let rejects = self.partitions.iter().filter(cuts).map(|(_, partition)| partition.reject).max();
+        let cuts =
+            |(partition, _): &&(Partition, _)| partition.cuts(label.sender.names(), label.receiver.names());
+        let rejects = self.partitions.iter().filter(cuts).map(|(partition, _)| partition.reject).max();
         match (outcome, rejects) {
             (Outcome::Drop, _) => self.settle(&parcel, Some("dropped")),
             (_, Some(true)) => self.refuse(&parcel, "rejected by a partition"),
@@ -123,6 +124,11 @@ impl Wire {
         self.refuse(parcel, "dropped by a power cut");
     }
 
+    /// A connection answers a stray SYN with an ACK, which can then be [silenced](Self::silence).
+    pub fn provoke(&mut self, direction: Direction) {
+        self.send(Forged::syn(direction), "a SYN");
+    }
+
     /// Accepts the packet, unless it has another fate.
     fn settle(&mut self, parcel: &Parcel, fate: Option<&str>) {
         self.verdicts.give(parcel.id, fate.is_none());
@@ -146,13 +152,20 @@ impl Wire {
     }
 
     pub fn cut(&mut self, outage: Ticket, partition: Partition) {
-        self.partitions.push((outage, partition));
+        match self.partitions.iter_mut().find(|(known, _)| *known == partition) {
+            Some((_, outages)) => outages.extend([outage]),
+            None => self.partitions.push((partition, FxHashSet::from_iter([outage]))),
+        }
     }
 
     /// Ends one partition, or all.
     pub fn heal(&mut self, outage: Option<Ticket>) {
-        self.partitions.retain(|(other, _)| outage.is_some_and(|outage| outage != *other));
-        self.try_again();
+        let is_over = |(_, outages): &mut (_, FxHashSet<Ticket>)| {
+            outage.is_none_or(|outage| outages.remove(&outage) && outages.is_empty())
+        };
+        if self.partitions.extract_if(.., is_over).count() > 0 {
+            self.try_again();
+        }
     }
 
     pub fn set_power(&mut self, host: IpAddr, is_on: bool) {
@@ -175,6 +188,7 @@ impl Wire {
 
     pub fn restore(&mut self) {
         self.dark.clear();
-        self.heal(None);
+        self.partitions.clear();
+        self.try_again();
     }
 }

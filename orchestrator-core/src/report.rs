@@ -47,10 +47,6 @@ impl Tally {
         self.events[layer as usize]
     }
 
-    pub fn is_undisturbed(&self) -> bool {
-        *self == Self { events: self.events, ..Self::default() }
-    }
-
     pub(crate) fn count_event(&mut self, layer: Layer) {
         self.events[layer as usize] += 1;
     }

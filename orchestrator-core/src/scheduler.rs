@@ -11,8 +11,8 @@ use crate::holds::{Holds, NEVER};
 use crate::policy::Moment;
 use crate::rulebook::{Rulebook, Watch};
 use crate::{
-    Action, Class, Detail, Dice, Event, FileError, Glob, Key, Layer, Op, Outcome, Policy, Report, Rule, Seen,
-    Span, Strike, Tally, Ticket, Trigger,
+    Action, Class, Detail, Dice, Event, FileError, Glob, Key, Layer, Op, Order, Outcome, Policy, Report,
+    Rule, Seen, Span, Strike, Tally, Ticket, Trigger,
 };
 
 /// An inspector does not report when an event is done, so one that was waited for gets this long
@@ -29,30 +29,6 @@ pub enum Decision {
     Now(Outcome),
     /// The event proceeds when [`Scheduler::pop_due`] returns the ticket.
     Held(Ticket),
-}
-
-/// What only the scheduler's owner can do, in the order given.
-#[derive(Debug, PartialEq)]
-pub enum Order {
-    Shell(String),
-    /// `origin` is the node of the event that set it off. It lasts until `outage` is lifted.
-    Strike {
-        strike: Strike,
-        origin: Option<String>,
-        outage: Option<Ticket>,
-    },
-    Lift(Ticket),
-    /// This event has waited for the strikes before, and can be [let go](Scheduler::unhold).
-    Release(Ticket),
-    /// Note what a crash at this event could leave. The event is not held, so do it at once.
-    Survey {
-        class: Class,
-        nth: u64,
-    },
-    /// A file operation of this node is being failed, so the node may give up.
-    Excuse {
-        node: String,
-    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,6 +63,10 @@ pub struct Scheduler {
     holds: Holds,
     /// The tickets in `holds` that stand for no event.
     outages: FxHashSet<Ticket>,
+    /// The ticket of the latest [`Order::Release`] that is still to be carried out.
+    striking: Option<Ticket>,
+    /// For each of those, the later events that wait with it, so that none gets in before the strike.
+    frozen: FxHashMap<Ticket, Vec<Ticket>>,
     /// The thread sets that are not on their own scheduling, by class.
     rescheduled: FxHashSet<u64>,
     orders: VecDeque<Order>,
@@ -116,6 +96,8 @@ impl Scheduler {
             classes: FxHashMap::default(),
             holds: Holds::default(),
             outages: FxHashSet::default(),
+            striking: None,
+            frozen: FxHashMap::default(),
             rescheduled: FxHashSet::default(),
             orders: VecDeque::new(),
             deferred: FxHashMap::default(),
@@ -191,7 +173,7 @@ impl Scheduler {
         let key = Key { class, nth: known.seen.count };
         let hits = self.rulebook.consult(event, key, &known.watches, &self.holds, now);
 
-        let (ruling, further_strikes) = self.fire(&hits.due);
+        let (ruling, further_strikes) = self.fire(&hits.due, Some(event.node));
         let action = match ruling {
             Some(index) => self.rulebook.rule(index).action.clone(),
             None if event.op.is_minor() => Action::Accept,
@@ -219,7 +201,7 @@ impl Scheduler {
         };
         self.end_waits(&hits.awaited_by, happens_at + HEAD_START);
         if let Some(index) = deferred {
-            further_strikes.into_iter().for_each(|index| self.order_strike(index, Some(event.node)));
+            self.order_strikes(further_strikes, event.node);
             let ticket = self.holds.new_ticket();
             self.deferred.insert(ticket, (index, hits.observed_by));
             return Decision::Now(Outcome::ReportDone(ticket));
@@ -244,13 +226,8 @@ impl Scheduler {
     fn act(&mut self, event: &Event<'_>, key: Key, ruling: Ruling) -> Decision {
         let Ruling { action, rule, further_strikes, observers } = ruling;
         let strike = rule.filter(|_| action.strikes());
-        strike
-            .into_iter()
-            .chain(further_strikes)
-            .for_each(|index| self.order_strike(index, Some(event.node)));
-        if strike.is_some() {
-            let ticket = self.holds.add(self.now + STRIKE_PATIENCE);
-            self.orders.push_back(Order::Release(ticket));
+        let release = self.order_strikes(strike.into_iter().chain(further_strikes), event.node);
+        if let Some(ticket) = release.filter(|_| strike.is_some()) {
             return Decision::Held(ticket);
         }
         if event.op.layer() == Layer::Fs && action.fault().is_some() {
@@ -277,9 +254,15 @@ impl Scheduler {
             }
             (action, _) => {
                 if let Action::Shell(command) = action {
-                    self.orders.push_back(Order::Shell(command));
+                    self.orders
+                        .push_back(Order::Shell { script: command, origin: Some(event.node.to_owned()) });
                 }
                 self.rescheduled.remove(&key.class);
+                if let Some(striking) = self.striking.filter(|_| can_wait_for_strike(event)) {
+                    let ticket = self.holds.add(self.now + STRIKE_PATIENCE);
+                    self.frozen.entry(striking).or_default().push(ticket);
+                    return Decision::Held(ticket);
+                }
                 Outcome::Proceed
             }
         };
@@ -289,7 +272,7 @@ impl Scheduler {
 
     /// Fires every due rule that leaves the event undecided, the first that decides it, and the
     /// strikes after that one, which it returns as well.
-    fn fire(&mut self, due: &[usize]) -> (Option<usize>, Vec<usize>) {
+    fn fire(&mut self, due: &[usize], origin: Option<&str>) -> (Option<usize>, Vec<usize>) {
         let (mut ruling, mut further_strikes) = (None, Vec::new());
         for &index in due {
             let rule = self.rulebook.rule(index);
@@ -303,10 +286,22 @@ impl Scheduler {
                 Some(_) => continue,
             }
             if let Action::Shell(command) = &self.rulebook.fire(index).action {
-                self.orders.push_back(Order::Shell(command.clone()));
+                self.orders
+                    .push_back(Order::Shell { script: command.clone(), origin: origin.map(str::to_owned) });
             }
         }
         (ruling, further_strikes)
+    }
+
+    /// Returns the ticket that is released once they are done, if there are any.
+    fn order_strikes(&mut self, rules: impl IntoIterator<Item = usize>, origin: &str) -> Option<Ticket> {
+        let mut rules = rules.into_iter().peekable();
+        rules.peek()?;
+        rules.for_each(|index| self.order_strike(index, Some(origin)));
+        let ticket = self.holds.add(self.now + STRIKE_PATIENCE);
+        self.orders.push_back(Order::Release(ticket));
+        self.striking = Some(ticket);
+        Some(ticket)
     }
 
     fn order_strike(&mut self, index: usize, origin: Option<&str>) {
@@ -348,7 +343,7 @@ impl Scheduler {
         self.advance(now);
         while let Some(hits) = self.rulebook.ring(now) {
             self.end_waits(&hits.awaited_by, now);
-            self.fire(&hits.due).0.into_iter().for_each(|index| self.order_strike(index, None));
+            self.fire(&hits.due, None).0.into_iter().for_each(|index| self.order_strike(index, None));
         }
         self.holds.first().filter(|(deadline, _)| *deadline <= now).and_then(|_| self.pop_early(now))
     }
@@ -363,6 +358,8 @@ impl Scheduler {
     pub fn unhold(&mut self, ticket: Ticket, now: Duration) {
         self.advance(now);
         self.holds.remove(ticket);
+        self.striking.take_if(|striking| *striking == ticket);
+        self.frozen.remove(&ticket).into_iter().flatten().for_each(|event| self.holds.hasten(event, now));
         if self.outages.remove(&ticket) {
             self.orders.push_back(Order::Lift(ticket));
         }
@@ -399,5 +396,13 @@ impl Scheduler {
         classes.sort_by(|a, b| a.class.cmp(&b.class));
         let decisions = self.decisions.clone().unwrap_or_default();
         Report { tally: self.tally, classes, rules: self.rulebook.fired().collect(), decisions }
+    }
+}
+
+/// A crash itself waits for what the kernel does on the dying processes' behalf.
+fn can_wait_for_strike(event: &Event<'_>) -> bool {
+    match event.detail {
+        Detail::File { thread, .. } => thread != 0 && !event.op.is_minor(),
+        detail => matches!(detail, Detail::Packet { .. }),
     }
 }

@@ -242,7 +242,10 @@ fn the_first_deciding_rule_wins_and_shell_rules_fire_besides() {
         PROCEED,
         "only a packet can be dropped"
     );
-    assert_eq!([scheduler.pop_order(), scheduler.pop_order()], [Some(Order::Shell("date".to_owned())), None]);
+    assert_eq!(
+        [scheduler.pop_order(), scheduler.pop_order()],
+        [Some(Order::Shell { script: "date".into(), origin: Some("a".into()) }), None]
+    );
     assert!(scheduler.report().rules.iter().all(|rule| rule.times == 1));
 }
 
@@ -491,4 +494,19 @@ fn outages_start_with_the_busiest_node_keep_to_what_is_allowed_and_reach_every_s
         assert!(rules.iter().any(|rule| (size(&rule.on), size(&rule.from)) == sides), "{sides:?}");
     }
     assert!(rules.iter().any(|rule| rule.reject) && rules.iter().any(|rule| rule.one_way.is_some()));
+}
+
+#[test]
+fn no_event_gets_in_before_a_strike() {
+    let mut scheduler = with_rules(&["when = { op = 'send', nth = 1 }; do = 'partition'"]);
+    let events = [send("a", "b"), send("a", "b"), file("b", Op::Fsync, "wal")];
+    let [Decision::Held(first), Decision::Held(second), Decision::Held(third)] =
+        events.map(|event| scheduler.decide(&event, ms(0)))
+    else {
+        panic!()
+    };
+    assert_eq!((orders(&mut scheduler).pop(), scheduler.pop_due(ms(5))), (Some(Order::Release(first)), None));
+    scheduler.unhold(first, ms(6));
+    assert_eq!([(); 3].map(|()| scheduler.pop_due(ms(6))), [Some(second), Some(third), None]);
+    assert_eq!((scheduler.decide(&events[0], ms(7)), scheduler.report().tally.held), (PROCEED, 0));
 }

@@ -1,6 +1,6 @@
 //! Starting the user's commands as if nmz were not there.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -18,7 +18,7 @@ pub struct Launcher {
     invoker: Option<Invoker>,
     open_file_limits: (u64, u64),
     withheld: Vec<RawFd>,
-    environment: Vec<(&'static str, String)>,
+    environment: Vec<(&'static str, OsString)>,
 }
 
 impl Launcher {
@@ -39,7 +39,7 @@ impl Launcher {
         self.withheld.push(descriptor);
     }
 
-    pub fn set_variable(&mut self, name: &'static str, value: String) {
+    pub fn set_variable(&mut self, name: &'static str, value: OsString) {
         self.environment.push((name, value));
     }
 
@@ -88,6 +88,13 @@ impl Launcher {
         let child = unsafe { command.pre_exec(prepare) }.spawn();
         let child = child.with_context(|| format!("cannot run `{}`", command.get_program().display()))?;
         Ok(Pid::from_raw(child.id() as i32))
+    }
+
+    /// A rule's command. `origin` is the node of the event that set it off.
+    pub fn shell_action(script: &str, origin: Option<String>) -> Command {
+        let mut command = Self::shell(script);
+        command.envs(origin.map(|node| ("NMZ_EVENT_NODE", node)));
+        command
     }
 
     pub fn shell(script: impl AsRef<OsStr>) -> Command {

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use campaign::control::{self, Account, Demand, Request};
 use clap::{Args, Subcommand};
 use orchestrator_core::{Blow, Crash, Keep, Names, Strike, Way, duration};
@@ -38,7 +38,7 @@ enum Action {
     /// Cuts hosts off from the other nodes, until `heal`. Whoever is on neither side reaches both
     Partition {
         /// Nodes and `client`, or the processes of a bare command
-        #[arg(required = true)]
+        #[arg(required = true, value_delimiter = ',')]
         targets: Vec<String>,
         /// The other side, separated by commas. '*' is everyone, the client too [default: the other nodes]
         #[arg(long, value_name = "NAMES", value_delimiter = ',')]
@@ -72,7 +72,7 @@ enum Action {
         #[command(flatten)]
         victims: Victims,
     },
-    /// Waits until every fault with a time limit has ended, and restarted nodes are ready
+    /// Waits until every fault with a time limit has ended, and the nodes are ready
     Wait,
     /// Makes all changes durable
     Sync { targets: Vec<String> },
@@ -125,6 +125,12 @@ impl Action {
 
 pub fn execute(Ctl { action, json }: Ctl) -> Result<u8> {
     let (demand, targets) = action.into_demand();
+    let is_for_disks =
+        matches!(demand, Demand::Sync | Demand::Status | Demand::Strike(Blow::Crash(Crash::PowerLoss(_)), _));
+    ensure!(
+        is_for_disks || std::env::var_os(control::VARIABLE).is_some(),
+        "only a run has nodes; call this from a command that `nmz run` started"
+    );
     let requests = connections(targets)?.into_iter();
     let requests = requests.map(|(stream, nodes)| (stream, Request { demand: demand.clone(), nodes }));
     let accounts = control::ask(&requests.collect::<Vec<_>>())?;

@@ -120,7 +120,7 @@ impl Switch {
 
     fn offer_to_ctl(self, session: &mut Session, mount: &Mount) -> Result<()> {
         let address = control::address_of_mount(mount.device_number()?);
-        session.launcher.set_variable(control::VARIABLE, address.clone());
+        control::offer(&mut session.launcher, &address)?;
         control::serve(&address, session.launcher.trust(), move |Request { demand, nodes }| {
             let verb = match demand {
                 Demand::Strike(Blow::Crash(Crash::PowerLoss(keep)), Span::Instant) => Verb::PowerLoss(keep),

@@ -118,7 +118,7 @@ fn serve(
         let links = inspector.links().clone();
         session.on_order = Box::new(move |order| obey(&links, order));
         let code = work(session)?;
-        inspector.finish()?.inspect(|warning| log::warn!("{warning}"));
+        inspector.finish()?.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(code)
     })
 }

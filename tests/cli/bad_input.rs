@@ -15,7 +15,7 @@ fn assert_refused(lab: &Lab, command: &str, words: &[&str]) {
 fn in_a_scenario() {
     let lab = Lab::new();
     let node = "\n[[node]]\ncommand = 'x'\n";
-    let cases: [(String, &[&str]); 13] = [
+    let cases: [(String, &[&str]); 15] = [
         ("timout = '1s'".into(), &["nmz.toml", "line 2", "unknown field `timout`", "`timeout`"]),
         ("timeout = 60".into(), &["line 2", "with a unit"]),
         ("timeout = 'soon'".into(), &["line 2", "`soon` is not a duration"]),
@@ -27,6 +27,8 @@ fn in_a_scenario() {
         (format!("{node}name = 'db'\nready = {{ prot = 1 }}"), &["line 6", "`port`"]),
         (format!("{node}name = 'db'\ncount = 2{node}name = 'db1'"), &["two nodes are called `db1`"]),
         (format!("{node}name = 'db'\ncount = 250"), &["at most 249 nodes"]),
+        (format!("{node}name = 'db'\n[[rule]]\nwhen = {{ to = 'db9' }}\ndo = 'nothing'"), &["no node `db9`"]),
+        ("faults = ['partition']\n[[rule]]\nwhen = {}\ndo = 'partition'".into(), &["name its processes"]),
         ("[[rule]]\nwhen = { op = 'send' }\ndo = 'drop'".into(), &["rule 1", "add \"drop\" to `faults`"]),
         ("[[rule]]\nwhen = { node = 'db9' }\ndo = 'nothing'".into(), &["rule 1", "; there are: main"]),
     ];

@@ -42,6 +42,8 @@ fn pauses_and_downtimes_overlap_and_end() {
         ("resume", "SSS"),
         ("kill --for 1h", "---"),
         ("resume 'n?'", "SSS"),
+        ("pause n2 --for 1h", "STS"),
+        ("kill n2 && nmz ctl wait", "SSS"),
         ("pause n1", "TSS"),
     ];
     for (command, states) in steps {
@@ -98,6 +100,61 @@ fn wait_returns_once_a_node_is_back_and_ready_and_holds_up_no_other_call() {
 }
 
 #[test]
+fn a_power_cut_ends_a_connection_whose_peer_has_stopped_reading() {
+    let server =
+        "import socket; peer = socket.create_server(('', 7000)).accept()[0]; peer.sendall(bytes(1 << 26))";
+    let live =
+        Live::start("", &format!("[[node]]\nname = 'db'\ncommand = \"exec python3 -c \\\"{server}\\\"\""));
+    let mut stream = None;
+    eventually("it listens", || live.connect("client", "db", 7000).map(|made| stream = Some(made)).is_ok());
+    let connections = || live.on("db", || std::fs::read_to_string("/proc/thread-self/net/tcp").unwrap());
+    // Timer 4 probes a closed window, and by its fifth pause the next probe is over 3 s away.
+    let next_probe = |table: String| {
+        let ticks = table.split_whitespace().find_map(|field| field.strip_prefix("04:"));
+        ticks.map_or(0, |ticks| u32::from_str_radix(ticks, 16).unwrap())
+    };
+    eventually("the window stays closed", || next_probe(connections()) > 500);
+    live.ctl("power-loss && nmz ctl wait").succeeds();
+    let ending = std::io::copy(&mut stream.unwrap(), &mut std::io::sink());
+    assert_eq!(ending.unwrap_err().kind(), ErrorKind::ConnectionReset);
+    assert!(!live.finish().0.succeeds().err.contains("outlived"));
+}
+
+#[test]
+fn commands_find_nmz_ctl_though_nmz_is_not_on_the_path() {
+    Lab::new().sh("nmz=$(command -v nmz); PATH=/usr/bin:/bin $nmz run --runs 1 -- nmz ctl status").succeeds();
+}
+
+#[test]
+fn readiness_is_asked_again_after_a_partition() {
+    let lab = Lab::new();
+    let steps = "workload = 'nmz ctl partition n1; rm asked'\ncheck = '[ -e asked ]'";
+    replay(&lab, &format!("{steps}\n{IDLE_NODES}ready = {{ command = 'touch asked' }}")).succeeds();
+}
+
+#[test]
+fn a_sync_that_follows_its_acknowledgement_at_once_comes_too_late() {
+    let lab = Lab::new();
+    let node = "import os, socket, time
+        log, peer = os.open(os.environ['NMZ_DATA'] + '/log', os.O_CREAT | os.O_WRONLY), socket.socket(type=socket.SOCK_DGRAM)
+        peer.connect(('client', 9))
+        os.write(log, b'x'); peer.send(b'ok'); os.fsync(log); time.sleep(600)";
+    lab.write("node.py", &node.replace("\n        ", "\n"));
+    let scenario = r#"faults = ["power-loss"]
+        workload = "cd $NMZ_WORKING_DIR; touch go; until [ -e left ]; do sleep 0.01; done; [ ! -s left ]"
+        [[node]]
+        name = "db"
+        command = """cd $NMZ_WORKING_DIR; until [ -e go ]; do sleep 0.01; done
+            mkdir first && exec python3 $NMZ_MATERIALS_DIR/node.py
+            cat $NMZ_DATA/log >l; mv l left; exec sleep 600"""
+        [[rule]]
+        when = { op = "send", node = "db", while_unsynced = "log" }
+        do = "power-loss""#;
+    lab.write("nmz.toml", &format!("timeout = '20s'\n{scenario}"));
+    lab.sh("nmz replay --runs 10 nmz.toml").succeeds().says("crashed 10");
+}
+
+#[test]
 fn a_node_that_does_not_come_back_fails_the_run() {
     let lab = Lab::new();
     let scenario = |workload: &str, again: &str| {
@@ -134,6 +191,9 @@ fn rules_strike_at_times_and_log_lines_and_idle_ones_are_reported() {
         do = { shell = "touch rang" }
         [[rule]]
         when = { log = "became leader" }
+        do = { shell = "echo $NMZ_EVENT_NODE >leader" }
+        [[rule]]
+        when = { log = "became leader" }
         do = "kill"
         on = "majority"
         for = "400ms"
@@ -148,6 +208,7 @@ fn rules_strike_at_times_and_log_lines_and_idle_ones_are_reported() {
     replay(&lab, scenario)
         .succeeds()
         .says("never fired: heal all partitions at every log line matching /stepped down/");
+    assert_eq!(lab.read("leader"), "n3\n");
     let expected = [
         (0.3, "cut n1 and client off from n2 and n3"),
         (0.6, "kill n3 and n1, for 400 ms"),
@@ -249,6 +310,7 @@ fn a_history_is_judged_and_one_that_cannot_be_is_an_error() {
 
     judged(r#""type": "okay""#).exits(2).says("could not be judged").says("line 4");
     judged(r#""type": "info""#).exits(2).says("no successful");
+    replay(&lab, "history = 'linearizable'\nworkload = 'nmz ctl partition a'").exits(2).says("no successful");
     lab.sh("nmz judge linearizable lines").exits(2).says("no successful");
 }
 

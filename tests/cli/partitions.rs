@@ -38,7 +38,7 @@ fn cut_links(live: &Live) -> String {
 #[test]
 fn each_shape_cuts_just_its_links_and_one_heal_ends_all() {
     let live = Live::start("", &format!("{IDLE_NODES}[[node]]\nname = 'spare'\ncommand = 'exec sleep 600'"));
-    let shapes: [(&[&str], &str); 8] = [
+    let shapes: [(&[&str], &str); 9] = [
         (&["n1"], "12 13 21 31"),
         (&["n1 --from '*'"], "12 13 1t 21 31 t1"),
         (&["n1 client --from 'n*'"], "12 13 21 2t 31 3t t2 t3"),
@@ -46,6 +46,7 @@ fn each_shape_cuts_just_its_links_and_one_heal_ends_all() {
         (&["n1 --one-way out"], "12 13"),
         (&["n1 --from n2,client --one-way in"], "21 t1"),
         (&["majority --from client"], "1t 2t 3t t1 t2 t3"),
+        (&["minority --from majority"], "12 13 21 31"),
         (&["n1", "n1", "n2"], "12 13 21 23 31 32"),
     ];
     for (partitions, cut) in shapes {
@@ -58,9 +59,10 @@ fn each_shape_cuts_just_its_links_and_one_heal_ends_all() {
     live.ctl("partition n2 --from n3 --for 1ms").succeeds();
     eventually("the short one heals by itself", || cut_links(&live) == "12 21");
     live.ctl("status n1").says("n1: running, cannot reach n2");
+    live.ctl("partition '*'").exits(2).says("no link lies between");
     live.ctl("partition n9").exits(2).says("no node `n9`; there are: n1, n2, n3, spare, client");
     live.ctl("heal").succeeds();
-    live.finish().0.succeeds().says("partitioned 12");
+    live.finish().0.succeeds().says("partitioned 13");
 }
 
 #[test]
@@ -117,13 +119,13 @@ fn a_rule_cuts_at_its_very_packet_and_heals_at_another() {
         assert_eq!(receiver.recv(&mut bytes).unwrap(), 60_000);
         bytes[0]
     };
-    (1..=3).for_each(&mut send);
+    (1..=20).for_each(&mut send);
     assert_eq!([receive(), receive()], [1, 2]);
     eventually("it is cut", || live.ctl("status n1").out.contains("cannot reach n2 and n3"));
     live.udp("client", 7000).send_to(b"x", (live.address("n3"), 9)).unwrap();
     eventually("it heals", || !live.ctl("status n1").out.contains("cannot reach"));
-    send(4);
-    assert_eq!(receive(), 4);
+    send(21);
+    assert_eq!(receive(), 21);
     let (_, lab) = live.finish();
     assert!(lab.read(".nmz/runs/1/faults.log").contains("heal the cut of n1 from n2 and n3"));
 }
@@ -180,6 +182,8 @@ fn processes_on_one_loopback_are_told_apart_and_can_be_parted() {
 
     lab.rules(&["when = { after = '0s' }; do = 'partition'; on = 'redis-server#2'; from = 'redis-server'"]);
     lab.sh("nmz-net run --policy dumb --rules rules.toml -- sh test.sh").says("OK\nIOERR");
+    lab.sh("nmz-net run --policy dumb --rules rules.toml -- ping -c 1 ::1")
+        .says("names `redis-server`, but packets went only between [::1]");
 }
 
 #[test]

@@ -67,7 +67,7 @@ fn each_policy_takes_effect_and_is_undone_even_after_kill_9() {
 #[test]
 fn dirichlet_gives_back_the_cpu_time_that_it_reserved() {
     let lab = Lab::new();
-    lab.rules(&["when = { nth = 12 }; do = { shell = 'echo enough' }"]);
+    lab.rules(&["when = { op = 'threads', nth = 12 }; do = { shell = 'echo enough' }"]);
     let read = "mount -t debugfs none /sys/kernel/debug && grep total_bw /sys/kernel/debug/sched/debug";
     let reserved = || lab.sh(&format!("unshare --mount sh -c '{read}'")).succeeds().out;
     let _turn = RESERVING.lock();
@@ -83,7 +83,7 @@ fn a_change_that_the_program_makes_meanwhile_is_kept() {
     let lab = Lab::new();
     lab.rules(&[
         "when = { op = 'threads', nth = 1 }; do = { schedule = 'mild' }",
-        "when = { nth = 3 }; do = { shell = 'echo back' }",
+        "when = { op = 'threads', nth = 3 }; do = { shell = 'echo back' }",
     ]);
     let target = sleeper(&lab);
     let attach = format!("nmz-proc attach --policy dumb --rules rules.toml {}", target.pid());

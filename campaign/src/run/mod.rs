@@ -44,6 +44,8 @@ pub(crate) struct Job {
     /// Later runs are planned from this one.
     pub teaches: bool,
     pub captures: bool,
+    /// An undisturbed run has shown that the scenario works.
+    pub is_proven: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -61,7 +61,7 @@ impl Stage<'_> {
                 model: scenario.disk_model.unwrap_or_default(),
                 spill: self.scratch.to_owned(),
             };
-            let mount = Mount::new(config, Arc::clone(&self.orchestrator), |ended| {
+            let mount = Mount::new(config, self.file_orchestrator(), |ended| {
                 // Ending the run's process makes the run an error, where carrying on would blame the program.
                 ended.expect("the file inspector stopped");
             })?;

@@ -102,7 +102,7 @@ impl<'a> Stage<'a> {
         let socket = self.scratch.join(CONTROL_SOCKET);
         let address = socket.to_str().context("TMPDIR is not valid UTF-8")?;
         control::serve(address, self.launcher.trust(), handle)?;
-        self.launcher.set_variable(control::VARIABLE, address.to_owned());
+        control::offer(&mut self.launcher, address)?;
         self.launcher.hand_over(&socket)
     }
 
@@ -170,9 +170,8 @@ impl<'a> Stage<'a> {
 
     /// What nmz or the machine did wrong, that could have made the program fail.
     pub fn trouble(&mut self, warnings: &mut Vec<String>) -> Option<String> {
-        let finished = self.packets.take().map_or(Ok(None), inspector_net::Inspector::finish);
-        let packets =
-            finished.map(|warning| warnings.extend(warning)).err().map(|error| format!("{error:#}"));
+        let finished = self.packets.take().map_or(Ok(Vec::new()), inspector_net::Inspector::finish);
+        let packets = finished.map(|more| warnings.extend(more)).err().map(|error| format!("{error:#}"));
         let full = statvfs(self.scratch)
             .is_ok_and(|disk| disk.blocks_available() * disk.fragment_size() < NEARLY_FULL);
         let disk = full.then(|| {

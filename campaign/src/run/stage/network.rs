@@ -3,15 +3,15 @@
 use std::fmt::Write;
 use std::fs;
 use std::io;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use inspector_net::{Config, Inspector, Links, Traffic};
+use inspector_net::{Config, Inspector, Links, Receiver, Traffic};
 use nix::unistd::gethostname;
-use orchestrator_core::{Fault, Layer};
+use orchestrator_core::{Answer, Event, Fault, Layer, Op, Orchestrator, Report, Rule};
 use sandbox::{connections, mounts};
 
 use super::Stage;
@@ -83,15 +83,60 @@ impl Stage<'_> {
         self.skip_time_wait(place)
     }
 
-    /// Goes between a power cut and what starts next on that host.
-    pub fn power_on(&self, place: usize) -> Result<()> {
-        if !self.job.scenario.host_network {
-            self.places[place].visit(connections::await_none)?;
+    /// Goes between a power cut and what starts next on that host. Returns whether the host has
+    /// forgotten all its connections.
+    pub fn power_on(&self, place: usize) -> Result<bool> {
+        let links = self.links().filter(|_| !self.job.scenario.is_bare());
+        let hang_up = |local: SocketAddr, remote: SocketAddr| {
+            links
+                .filter(|_| local.ip() != remote.ip() && !remote.ip().is_loopback() && remote.port() != 0)
+                .inspect(|links| links.hang_up(local, remote));
+        };
+        let is_clean = self.job.scenario.host_network
+            || self.places[place].visit(|| connections::await_none(hang_up))?;
+        links.map_or(Ok(()), |_| self.set_power(place, true)).map(|()| is_clean)
+    }
+
+    /// What the file inspectors ask. Each inspector has a thread of its own, so a sync could otherwise
+    /// overtake the packet that was sent before it.
+    pub(super) fn file_orchestrator(&self) -> Arc<dyn Orchestrator> {
+        let mut triggers = self.job.scenario.rules.iter().flat_map(Rule::triggers);
+        match self.packets.as_ref().filter(|_| triggers.any(|trigger| trigger.while_unsynced.is_some())) {
+            Some(packets) => {
+                Arc::new(PacketsFirst(Arc::clone(packets.receiver()), Arc::clone(&self.orchestrator)))
+            }
+            None => Arc::clone(&self.orchestrator),
         }
-        self.set_power(place, true)
     }
 
     fn set_power(&self, place: usize, is_on: bool) -> Result<()> {
         self.links().map_or(Ok(()), |links| links.set_power(self.places[place].address.into(), is_on))
+    }
+}
+
+struct PacketsFirst(Arc<Receiver>, Arc<dyn Orchestrator>);
+
+impl Orchestrator for PacketsFirst {
+    fn submit(&self, event: &Event<'_>) -> Answer<'_> {
+        if !event.op.is_minor() {
+            self.0.catch_up();
+        }
+        self.1.submit(event)
+    }
+
+    fn watches(&self, node: &str, op: Op, target: &str) -> bool {
+        self.1.watches(node, op, target)
+    }
+
+    fn calm(&self) {
+        self.1.calm();
+    }
+
+    fn seed(&self) -> u64 {
+        self.1.seed()
+    }
+
+    fn report(&self) -> Report {
+        self.1.report()
     }
 }

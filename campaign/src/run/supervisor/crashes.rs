@@ -19,7 +19,7 @@ impl Supervisor<'_> {
             self.take_down(*place, if cuts_power { "a power cut" } else { "a kill" });
             match self.nodes.get_mut(*place) {
                 Some(node) => node.lost_power |= cuts_power,
-                None if cuts_power => self.stage.power_on(*place)?,
+                None if cuts_power => _ = self.stage.power_on(*place)?,
                 None => {}
             }
         }
@@ -28,8 +28,12 @@ impl Supervisor<'_> {
 
     /// Returns once the place's processes are dead. A node is restarted later.
     pub(super) fn take_down(&mut self, place: usize, downfall: &'static str) {
+        let was_excused = self.excused.lock().contains(&self.stage.places[place].name);
         match self.nodes.get_mut(place) {
-            Some(node) => (node.process, node.downfall) = (None, Some(downfall)),
+            Some(node) => {
+                node.killed = node.process.take().filter(|_| !was_excused).or(node.killed);
+                node.downfall = Some(downfall);
+            }
             None => {
                 self.cut_off = true;
                 self.core.enter(Phase::Quiet);

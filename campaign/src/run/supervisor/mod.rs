@@ -70,6 +70,8 @@ impl<E: Into<anyhow::Error>> From<E> for Stop {
 
 struct Supervisor<'a> {
     scenario: &'a Scenario,
+    /// See [`Job::is_proven`].
+    is_proven: bool,
     stage: Stage<'a>,
     core: Arc<Local>,
     inbox: Receiver<Message>,
@@ -142,6 +144,7 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
     }
     let mut supervisor = Supervisor {
         scenario,
+        is_proven: job.is_proven,
         stage,
         core,
         inbox,
@@ -295,6 +298,9 @@ impl Supervisor<'_> {
         for (process, status) in sandbox::reap() {
             if let Some(place) = self.nodes.iter().position(|node| node.process == Some(process)) {
                 self.node_exited(place, status)?;
+            }
+            if let Some(node) = self.nodes.iter_mut().find(|node| node.killed == Some(process)) {
+                node.confirm_kill(status)?;
             }
             self.probe.note_exit(process, status);
             self.awaited.entry(process).and_modify(|ending| *ending = Some(status));

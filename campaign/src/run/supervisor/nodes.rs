@@ -1,12 +1,14 @@
 //! Starting nodes, again after a crash, and waiting until they are ready.
 
 use std::net::{SocketAddr, TcpStream};
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use sandbox::Launcher;
 
@@ -25,6 +27,8 @@ pub struct NodeState<'a> {
     /// Why it last went down.
     pub downfall: Option<&'static str>,
     pub lost_power: bool,
+    /// The process that nmz killed, until it is reaped.
+    pub killed: Option<Pid>,
     /// Each start has a flag of its own, so a late answer from the last one cannot count.
     ready: Arc<AtomicBool>,
 }
@@ -39,6 +43,11 @@ pub struct Probe {
 }
 
 impl Probe {
+    /// Its command may be about to be paused with its node.
+    pub fn abandon(&mut self) {
+        self.command = None;
+    }
+
     pub fn note_exit(&mut self, process: Pid, status: ExitStatus) {
         if let Some((_, ready)) = self.command.take_if(|(command, _)| *command == process) {
             ready.store(status.success(), Ordering::Relaxed);
@@ -49,7 +58,23 @@ impl Probe {
 
 impl<'a> NodeState<'a> {
     pub fn new(instance: Instance<'a>) -> Self {
-        Self { instance, process: None, downfall: None, lost_power: false, ready: Arc::default() }
+        Self {
+            instance,
+            process: None,
+            downfall: None,
+            lost_power: false,
+            killed: None,
+            ready: Arc::default(),
+        }
+    }
+
+    /// It may have been dying of its own accord.
+    pub fn confirm_kill(&mut self, status: ExitStatus) -> Result<(), Stop> {
+        self.killed = None;
+        if status.signal() == Some(Signal::SIGKILL as i32) {
+            return Ok(());
+        }
+        Err(Stop::failed(&self.instance.name, format!("{} {}", self.instance.name, describe(status))))
     }
 
     fn aftermath(&self) -> String {
@@ -86,8 +111,9 @@ impl Supervisor<'_> {
     pub(super) fn restart_nodes(&mut self) -> Result<(), Stop> {
         for place in 0..self.nodes.len() {
             if self.is_down(place) && self.nodes[place].downfall.is_some() && !self.is_struck(place) {
-                if std::mem::take(&mut self.nodes[place].lost_power) {
-                    self.stage.power_on(place)?;
+                if std::mem::take(&mut self.nodes[place].lost_power) && !self.stage.power_on(place)? {
+                    let name = &self.nodes[place].instance.name;
+                    self.mishap = Some(format!("some of {name}'s connections outlived its power cut"));
                 }
                 self.note(format!("restart {}", self.nodes[place].instance.name));
                 // Its successor may ask whether the old process still exists.
@@ -121,6 +147,14 @@ impl Supervisor<'_> {
         Ok(())
     }
 
+    /// A fault can make any node unready, but only a port or a command can be asked again.
+    pub(super) fn doubt_readiness(&mut self) {
+        let can_be_asked = |state: &&mut NodeState| {
+            matches!(state.instance.node.ready, Some(Ready::Port(_) | Ready::Command(_)))
+        };
+        self.nodes.iter_mut().filter(can_be_asked).for_each(|state| state.ready = Arc::default());
+    }
+
     /// Of those that will come back by themselves.
     pub(super) fn first_unready(&self) -> Option<usize> {
         let is_ready = |place: usize| !self.is_down(place) && self.nodes[place].ready.load(Ordering::Relaxed);
@@ -128,7 +162,9 @@ impl Supervisor<'_> {
     }
 
     fn awaited_place(&self) -> Option<usize> {
-        (self.probe.is_wanted || !self.waiters.is_empty()).then(|| self.first_unready()).flatten()
+        (self.probe.is_wanted || (!self.waiters.is_empty() && !self.has_timed_outage()))
+            .then(|| self.first_unready())
+            .flatten()
     }
 
     /// Its log, and what it means if the time runs out.

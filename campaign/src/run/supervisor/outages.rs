@@ -5,7 +5,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use inspector_fs::Timing;
 use orchestrator_core::duration::brief;
 use orchestrator_core::{Blow, Group, Names, Order, Partition, Span, Strike, Ticket};
@@ -13,6 +13,7 @@ use sandbox::Launcher;
 
 use super::Supervisor;
 use crate::control::Account;
+use crate::node::CLIENT;
 
 /// A rule that strikes at every event could fill any log.
 const LONGEST_TIMELINE: usize = 1 << 20;
@@ -33,13 +34,19 @@ enum Effect {
 impl Supervisor<'_> {
     pub(super) fn carry_out(&mut self, order: Order) -> Result<()> {
         match order {
-            Order::Shell(script) => {
-                self.spawn(self.stage.client(), "rules", Launcher::shell(script))?;
+            Order::Shell { script, origin } => {
+                self.spawn(self.stage.client(), "rules", Launcher::shell_action(&script, origin))?;
             }
             Order::Strike { .. } if self.cut_off => {}
             Order::Strike { strike, origin, outage } => {
                 let timing = if self.workload_length.is_some() { Timing::Later } else { Timing::Sudden };
-                self.strike(strike, origin.as_deref(), outage, timing)?;
+                match self.aim(strike, origin.as_deref()) {
+                    Ok(strike) => drop(self.strike(strike, outage, timing)?),
+                    Err(error) => {
+                        self.warn(format!("a rule did nothing: {error}"));
+                        outage.into_iter().for_each(|outage| self.core.release(outage));
+                    }
+                }
             }
             Order::Lift(ticket) => self.lift_where(|outage| outage.ticket == ticket),
             Order::Release(ticket) => self.core.release(ticket),
@@ -48,32 +55,46 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// Without `origin` or names of its own, it is meant for all nodes.
+    /// Spells out whom it strikes, and fails if that is nobody. Without `origin` or names of its own,
+    /// it is meant for all nodes.
+    pub(super) fn aim(&self, Strike { mut blow, on, span }: Strike, origin: Option<&str>) -> Result<Strike> {
+        let mut nodes: Vec<&str> = self.stage.crashable().map(|(_, place)| &*place.name).collect();
+        let default =
+            origin.filter(|_| !matches!(blow, Blow::Resume | Blow::Heal)).unwrap_or(Group::All.name());
+        let on = on.unwrap_or_else(|| Names::one(default)).among(&nodes, origin);
+        let Blow::Partition { from, .. } = &mut blow else {
+            ensure!(!self.places_of(&on).is_empty(), "{on} cannot be crashed or paused");
+            return Ok(Strike { blow, on: Some(on), span });
+        };
+        // The other side's groups are drawn from the nodes that are left.
+        nodes.sort_by_key(|node| on.matches(node));
+        let other_side = match (&from, Vec::from_iter(nodes.iter().take_while(|node| !on.matches(node)))) {
+            (Some(from), _) => from.among(&nodes, None),
+            (None, _) if self.scenario.is_bare() => Names::everyone(),
+            (None, others) if others.is_empty() => Names::one(CLIENT),
+            (None, others) => others.into_iter().collect(),
+        };
+        let hosts = || self.stage.places.iter().map(|place| &place.name);
+        ensure!(
+            self.scenario.is_bare() || hosts().any(|host| other_side.matches(host) && !on.matches(host)),
+            "no link lies between {on} on one side and {other_side} on the other"
+        );
+        *from = Some(other_side);
+        Ok(Strike { blow, on: Some(on), span })
+    }
+
+    /// It must have been [aimed](Self::aim).
     pub(super) fn strike(
         &mut self,
         strike: Strike,
-        origin: Option<&str>,
         outage: Option<Ticket>,
         timing: Timing,
     ) -> Result<Vec<Account>> {
-        let nodes: Vec<&str> = self.stage.crashable().map(|(_, place)| &*place.name).collect();
-        let default = origin.filter(|_| strike.blow != Blow::Resume).unwrap_or(Group::All.name());
-        let on = strike.on.unwrap_or_else(|| Names::one(default)).among(&nodes, origin);
+        self.note(&strike);
+        self.probe.abandon();
+        let Strike { blow, on, span } = strike;
+        let on = on.unwrap_or_else(Names::everyone);
         let places = self.places_of(&on);
-        let mut blow = strike.blow;
-        if let Blow::Partition { from, .. } = &mut blow {
-            let others = || match Vec::from_iter(nodes.iter().filter(|node| !on.matches(node))) {
-                others if others.is_empty() || self.scenario.is_bare() => Names::everyone(),
-                others => others.into_iter().collect(),
-            };
-            *from = Some(from.as_ref().map_or_else(others, |from| from.among(&nodes, origin)));
-        } else if places.is_empty() {
-            self.warnings.push(format!("a rule tried to crash or pause {on}, which only runs the workload"));
-            outage.into_iter().for_each(|outage| self.core.release(outage));
-            return Ok(Vec::new());
-        }
-        self.note(Strike { blow: blow.clone(), on: Some(on.clone()), span: strike.span });
-
         let mut accounts = Vec::new();
         let effect = match blow {
             Blow::Crash(crash) => {
@@ -100,8 +121,9 @@ impl Supervisor<'_> {
             if let (Effect::Cut(partition), Some(links)) = (&effect, self.stage.links()) {
                 links.cut(ticket, partition.clone())?;
             }
-            self.outages.push(Outage { ticket, is_timed: strike.span != Span::Open, effect });
+            self.outages.push(Outage { ticket, is_timed: span != Span::Open, effect });
         }
+        self.lift_where(|outage| outage.places().is_some_and(<[_]>::is_empty));
         Ok(accounts)
     }
 
@@ -121,7 +143,6 @@ impl Supervisor<'_> {
             }
         }
         self.wake(paused);
-        self.lift_where(|outage| outage.places().is_some_and(<[_]>::is_empty));
     }
 
     /// A node that comes back after a crash is not paused.
@@ -149,7 +170,7 @@ impl Supervisor<'_> {
 
     /// Nothing else might ever end them, and the time does not run meanwhile.
     pub(super) fn lift_open_outages(&mut self, timeout: Duration) {
-        if self.outages.iter().any(|outage| !outage.is_timed) {
+        if self.has_open_outage() {
             let limit = brief(timeout);
             self.warnings
                 .push(format!("nmz ended a partition or woke a node, after disturbing a run for {limit}"));
@@ -184,6 +205,10 @@ impl Supervisor<'_> {
         self.outages.iter().any(|outage| outage.strikes(place) && !outage.is_timed)
     }
 
+    pub(super) fn has_open_outage(&self) -> bool {
+        self.outages.iter().any(|outage| !outage.is_timed)
+    }
+
     pub(super) fn has_timed_outage(&self) -> bool {
         self.outages.iter().any(|outage| outage.is_timed)
     }
@@ -191,6 +216,13 @@ impl Supervisor<'_> {
     pub(super) fn can_reach(&self, sender: &str, receiver: &str) -> bool {
         let cuts = |outage: &Outage| matches!(&outage.effect, Effect::Cut(cut) if cut.cuts([sender; 2], [receiver; 2]));
         !self.outages.iter().any(cuts)
+    }
+
+    /// A rule can fire at every event.
+    fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
     }
 
     /// Adds a line to the timeline, whose times count from the start of the workload.

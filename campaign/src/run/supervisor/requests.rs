@@ -11,7 +11,13 @@ impl Supervisor<'_> {
     pub(super) fn obey(&mut self, Request { demand, nodes }: Request, answer: Answer) {
         let on = (!nodes.is_empty()).then(|| nodes.into_iter().collect());
         let accounts = match demand {
-            Demand::Wait => return self.waiters.push(answer),
+            Demand::Wait => {
+                // A node may well stay unready while others are struck.
+                if !self.has_open_outage() {
+                    self.doubt_readiness();
+                }
+                return self.waiters.push(answer);
+            }
             Demand::Sync => self.apply(Verb::Sync, on),
             Demand::Status => self.apply(Verb::Status, on).map(|accounts| self.with_states(accounts)),
             Demand::Strike(blow, span) => self.obey_strike(Strike { blow, on, span }),
@@ -30,8 +36,9 @@ impl Supervisor<'_> {
             Blow::Partition { .. } | Blow::Heal | Blow::Resume => {}
         }
         self.scenario.validate_strike(&strike)?;
+        let strike = self.aim(strike, None)?;
         let outage = self.core.admit(&strike);
-        self.strike(strike, None, outage, Timing::Later)
+        self.strike(strike, outage, Timing::Later)
     }
 
     fn apply(&mut self, verb: Verb, on: Option<Names>) -> Result<Vec<Account>> {

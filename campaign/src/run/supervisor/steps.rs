@@ -140,6 +140,9 @@ impl Supervisor<'_> {
         }
         self.core.calm();
         self.lift_where(|_| true);
+        if !self.timeline.is_empty() {
+            self.doubt_readiness();
+        }
         self.await_nodes()
     }
 }

@@ -91,7 +91,7 @@ impl Supervisor<'_> {
         let nothing = format!("$NMZ_HISTORY holds no successful read for `{}` to judge", check.name());
         match judgement.context("cannot judge the history (see operations.log)")? {
             Judgement::Holds { .. } => {}
-            Judgement::Vacuous if self.core.report().tally.is_undisturbed() => {
+            Judgement::Vacuous if !self.is_proven => {
                 return Err(anyhow!(nothing).into());
             }
             Judgement::Vacuous => self.warnings.push(format!("in a disturbed run, {nothing}")),

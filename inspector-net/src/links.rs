@@ -1,0 +1,56 @@
+//! What the owner of an inspector can do to the links that it serves.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::Result;
+use orchestrator_core::{Partition, Ticket};
+use parking_lot::Mutex;
+
+use crate::firewall::Diversion;
+use crate::flows::Flows;
+use crate::naming::Naming;
+use crate::packet::Direction;
+use crate::wire::{Parcel, Wire};
+
+#[derive(Clone)]
+pub struct Links(pub(crate) Arc<Mutex<Shared>>);
+
+/// What both the receiving thread and the releasing one need. It is locked before the orchestrator.
+pub(crate) struct Shared {
+    pub naming: Naming,
+    pub flows: Flows<Parcel>,
+    pub wire: Wire,
+    pub diversion: Diversion,
+}
+
+impl Links {
+    pub fn cut(&self, outage: Ticket, partition: Partition) -> Result<()> {
+        let mut shared = self.0.lock();
+        shared.naming.expect(&partition);
+        shared.wire.cut(outage, partition);
+        shared.diversion.include_acks()
+    }
+
+    /// Ends one partition, or all.
+    pub fn heal(&self, outage: Option<Ticket>) {
+        self.0.lock().wire.heal(outage);
+    }
+
+    /// A host without power neither sends nor answers.
+    pub fn set_power(&self, host: IpAddr, is_on: bool) -> Result<()> {
+        let mut shared = self.0.lock();
+        shared.wire.set_power(host, is_on);
+        shared.diversion.include_acks()
+    }
+
+    /// Makes a host without power forget a connection on which it has nothing to send.
+    pub fn hang_up(&self, local: SocketAddr, remote: SocketAddr) {
+        self.0.lock().wire.provoke(Direction { from: remote, to: local });
+    }
+
+    /// The processes on a loopback that others have sent to.
+    pub fn servers(&self) -> Vec<String> {
+        self.0.lock().naming.servers.iter().cloned().collect()
+    }
+}
