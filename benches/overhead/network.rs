@@ -2,7 +2,11 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
 use std::{env, fs};
+
+use orchestrator_core::policy::Dumb;
+use orchestrator_core::{Action, Detail, Event, Local, Op, Orchestrator, Rule, Scheduler, Trigger};
 
 use crate::{HUNTS, campaign, hunts, judge, median, medians, output_of};
 
@@ -65,24 +69,41 @@ fn at_most(value: f64, limit: f64) -> bool {
     value <= limit
 }
 
-/// Lateness is what the program sees: from its write to its read, less the hold.
+/// How long after its deadline each of so many holds is released, in milliseconds and sorted.
+fn release_lateness(hold: f64, holds: usize) -> Vec<f64> {
+    let rule = Rule::new(Trigger::default(), Action::Hold(Duration::from_secs_f64(hold / 1e3)));
+    let core = Local::start(Scheduler::new(1, Box::new(Dumb), vec![rule]), drop);
+    let event = Event { node: "", op: Op::Call, target: "", detail: Detail::Function };
+    let once = |_| {
+        let ((tell, told), submitted) = (crossbeam_channel::bounded(1), Instant::now());
+        core.submit(&event).then(move |_| tell.send(submitted.elapsed()).unwrap());
+        told.recv().unwrap().as_secs_f64() * 1e3 - hold
+    };
+    let mut late: Vec<f64> = (0..holds).map(once).collect();
+    late.sort_by(f64::total_cmp);
+    late
+}
+
+/// A release is timed in the core. An arrival is timed from the program's write to its read, so it
+/// includes waking the inspector and then the program.
 pub fn accuracy(scratch: &Path) -> bool {
     let burst = travel_times(scratch, 100.0, 5, 100);
     let (first, last) = (burst[0], burst[burst.len() - 1]);
     print!("\n5 times 100 TCP messages, each held 100 ms, arrive after {first:.1} to {last:.1} ms");
     let mut met = at_most(last, 110.0) && first >= 100.0;
 
-    println!("{:28}{:>10}{:>10}{:>10}{:>10}", "lateness of a hold, µs", "least", "median", "p99", "most");
-    for (hold, messages) in [(1.0, 3000), (10.0, 1000), (100.0, 100), (1000.0, 5), (5000.0, 3)] {
-        let late =
-            Vec::from_iter(travel_times(scratch, hold, messages, 1).iter().map(|time| (time - hold) * 1e3));
-        let [least, middle, p99, most] =
-            [0, 50, 99, 100].map(|percent| late[(late.len() - 1) * percent / 100]);
-        print!(
-            "{:28}{least:10.0}{middle:10.0}{p99:10.0}{most:10.0}",
-            format!("{messages} holds of {hold} ms")
-        );
-        met &= least >= 0.0 && if messages >= 1000 { at_most(p99, 300.0) } else { judge(p99, None) };
+    println!("{:32}{:>10}{:>10}{:>10}{:>10}", "lateness, µs", "least", "median", "p99", "most");
+    for (hold, holds) in [(1.0, 3000), (10.0, 1000), (100.0, 100), (1000.0, 5), (5000.0, 3)] {
+        let arrivals = travel_times(scratch, hold, holds, 1).iter().map(|time| time - hold).collect();
+        for (what, late) in [("releases", release_lateness(hold, holds)), ("arrivals", arrivals)] {
+            let [least, middle, p99, most] =
+                [0, 50, 99, 100].map(|percent| late[(holds - 1) * percent / 100] * 1e3);
+            print!(
+                "{:32}{least:10.0}{middle:10.0}{p99:10.0}{most:10.0}",
+                format!("{holds} {what} after {hold} ms")
+            );
+            met &= at_most(p99, if what == "releases" { 300.0 } else { 1000.0 }) && least >= 0.0;
+        }
     }
     met
 }

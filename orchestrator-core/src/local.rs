@@ -63,6 +63,11 @@ impl Local {
         self.ask(|scheduler, now| scheduler.admit(strike, now))
     }
 
+    /// See [`Scheduler::thaw`].
+    pub fn thaw(&self) {
+        self.ask(Scheduler::thaw);
+    }
+
     /// See [`Scheduler::disturbed`].
     pub fn disturbed(&self) -> Duration {
         self.ask(Scheduler::disturbed)

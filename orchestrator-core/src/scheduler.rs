@@ -66,7 +66,7 @@ pub struct Scheduler {
     /// The ticket of the latest [`Order::Release`] that is still to be carried out.
     striking: Option<Ticket>,
     /// For each of those, the later events that wait with it, so that none gets in before the strike.
-    frozen: FxHashMap<Ticket, Vec<Ticket>>,
+    frozen: FxHashMap<Ticket, Vec<(Ticket, Op)>>,
     /// The thread sets that are not on their own scheduling, by class.
     rescheduled: FxHashSet<u64>,
     orders: VecDeque<Order>,
@@ -260,7 +260,7 @@ impl Scheduler {
                 self.rescheduled.remove(&key.class);
                 if let Some(striking) = self.striking.filter(|_| can_wait_for_strike(event)) {
                     let ticket = self.holds.add(self.now + STRIKE_PATIENCE);
-                    self.frozen.entry(striking).or_default().push(ticket);
+                    self.frozen.entry(striking).or_default().push((ticket, event.op));
                     return Decision::Held(ticket);
                 }
                 Outcome::Proceed
@@ -359,10 +359,22 @@ impl Scheduler {
         self.advance(now);
         self.holds.remove(ticket);
         self.striking.take_if(|striking| *striking == ticket);
-        self.frozen.remove(&ticket).into_iter().flatten().for_each(|event| self.holds.hasten(event, now));
+        self.frozen
+            .remove(&ticket)
+            .into_iter()
+            .flatten()
+            .for_each(|(event, _)| self.holds.hasten(event, now));
         if self.outages.remove(&ticket) {
             self.orders.push_back(Order::Lift(ticket));
         }
+    }
+
+    /// Lets later events go on without waiting for the strikes under way. A call of sync(2) still
+    /// waits: it holds no lock, and would take effect though its caller is dead.
+    pub fn thaw(&mut self, now: Duration) {
+        self.striking = None;
+        let thawed = self.frozen.values().flatten().filter(|(_, op)| *op != Op::Sync);
+        thawed.for_each(|(event, _)| self.holds.hasten(*event, now));
     }
 
     pub fn pop_order(&mut self) -> Option<Order> {

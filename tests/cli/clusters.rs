@@ -121,14 +121,32 @@ fn a_power_cut_ends_a_connection_whose_peer_has_stopped_reading() {
 }
 
 #[test]
+fn a_power_cut_does_not_wait_for_a_survivor_that_waits_for_it() {
+    let lab = Lab::new();
+    let scenario = r#"faults = ["power-loss"]
+        dirs = ["shared"]
+        workload = "until [ -e restarted ]; do true >shared/$((n += 1)); done; true"
+        [[node]]
+        name = "db"
+        command = "mkdir first || touch restarted; until [ -e shared/50 ]; do sleep 0.01; done; echo now; exec sleep 600"
+        [[rule]]
+        when = { log = "now", nth = 1 }
+        do = "power-loss""#;
+    lab.sh("mkdir shared").succeeds();
+    replay(&lab, scenario).succeeds();
+    let [(cut, _), (restart, _)] = timeline(&lab)[..] else { panic!() };
+    assert!(restart - cut < 4.0);
+}
+
+#[test]
 fn commands_find_nmz_ctl_though_nmz_is_not_on_the_path() {
     Lab::new().sh("nmz=$(command -v nmz); PATH=/usr/bin:/bin $nmz run --runs 1 -- nmz ctl status").succeeds();
 }
 
 #[test]
-fn readiness_is_asked_again_after_a_partition() {
+fn readiness_is_asked_again_before_the_check() {
     let lab = Lab::new();
-    let steps = "workload = 'nmz ctl partition n1; rm asked'\ncheck = '[ -e asked ]'";
+    let steps = "workload = 'rm asked'\ncheck = '[ -e asked ]'";
     replay(&lab, &format!("{steps}\n{IDLE_NODES}ready = {{ command = 'touch asked' }}")).succeeds();
 }
 

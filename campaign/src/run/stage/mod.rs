@@ -106,19 +106,25 @@ impl<'a> Stage<'a> {
         self.launcher.hand_over(&socket)
     }
 
-    /// Kills the processes of a place, and waits until they are dead.
-    pub fn halt(&self, place: usize) {
-        let dying = sandbox::halt(|thread| self.places[place].runs(thread));
-        self.mounts_of(place).for_each(Mount::abandon_holds);
+    /// Kills the processes of these places, and waits until they are dead. `on_doomed` is called once
+    /// they can do nothing more.
+    pub fn halt(&self, places: &[usize], on_doomed: impl FnOnce()) {
+        let dying = sandbox::halt(self.runs_on(places));
+        places.iter().flat_map(|place| self.mounts_of(*place)).for_each(Mount::abandon_holds);
+        on_doomed();
         dying.wait();
     }
 
+    fn runs_on(&self, places: &[usize]) -> impl Fn(i32) -> bool {
+        move |thread| places.iter().any(|place| self.places[*place].runs(thread))
+    }
+
     pub fn pause(&self, places: &[usize]) {
-        sandbox::pause(|thread| places.iter().any(|place| self.places[*place].runs(thread)));
+        sandbox::pause(self.runs_on(places));
     }
 
     pub fn resume(&self, places: &[usize]) {
-        sandbox::resume(|thread| places.iter().any(|place| self.places[*place].runs(thread)));
+        sandbox::resume(self.runs_on(places));
     }
 
     pub fn history_file(&self) -> PathBuf {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use inspector_fs::Timing;
-use orchestrator_core::{Crash, Phase};
+use orchestrator_core::{Crash, Orchestrator, Phase};
 
 use super::Supervisor;
 use crate::control::{Account, Verb};
@@ -15,33 +15,47 @@ impl Supervisor<'_> {
         if cuts_power {
             places.iter().try_for_each(|place| self.stage.power_off(*place))?;
         }
-        for place in places {
-            self.take_down(*place, if cuts_power { "a power cut" } else { "a kill" });
+        self.take_down(places, if cuts_power { "a power cut" } else { "a kill" });
+        let accounts = self.account(places, crash.into(), timing)?;
+        for place in places.iter().filter(|_| cuts_power) {
             match self.nodes.get_mut(*place) {
-                Some(node) => node.lost_power |= cuts_power,
-                None if cuts_power => _ = self.stage.power_on(*place)?,
-                None => {}
+                Some(node) => node.lost_power = true,
+                None => {
+                    // A connection cannot close behind a held segment.
+                    self.core.calm();
+                    self.power_on(*place)?;
+                }
             }
         }
-        self.account(places, crash.into(), timing)
+        Ok(accounts)
     }
 
-    /// Returns once the place's processes are dead. A node is restarted later.
-    pub(super) fn take_down(&mut self, place: usize, downfall: &'static str) {
-        let was_excused = self.excused.lock().contains(&self.stage.places[place].name);
-        match self.nodes.get_mut(place) {
-            Some(node) => {
+    /// Returns once their processes are dead. A node is restarted later.
+    pub(super) fn take_down(&mut self, places: &[usize], downfall: &'static str) {
+        for place in places {
+            let was_excused = self.excused.lock().contains(&self.stage.places[*place].name);
+            if let Some(node) = self.nodes.get_mut(*place) {
                 node.killed = node.process.take().filter(|_| !was_excused).or(node.killed);
                 node.downfall = Some(downfall);
-            }
-            None => {
+            } else {
                 self.cut_off = true;
                 self.core.enter(Phase::Quiet);
             }
         }
-        self.stage.halt(place);
-        self.forget_pause(place);
-        self.excused.lock().remove(&self.stage.places[place].name);
+        // A survivor that waits for this strike may hold a lock that the dying or the disk need.
+        self.stage.halt(places, || self.core.thaw());
+        for place in places {
+            self.forget_pause(*place);
+            self.excused.lock().remove(&self.stage.places[*place].name);
+        }
+    }
+
+    pub(super) fn power_on(&mut self, place: usize) -> Result<()> {
+        if !self.stage.power_on(place)? {
+            let name = &self.stage.places[place].name;
+            self.mishap = Some(format!("some of {name}'s connections outlived its power cut"));
+        }
+        Ok(())
     }
 
     pub(super) fn account(&mut self, places: &[usize], verb: Verb, timing: Timing) -> Result<Vec<Account>> {

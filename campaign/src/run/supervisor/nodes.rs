@@ -38,18 +38,18 @@ pub struct NodeState<'a> {
 pub struct Probe {
     is_wanted: bool,
     not_before: Option<Instant>,
-    /// A `ready` command that is running, and the flag that it would raise.
-    command: Option<(Pid, Arc<AtomicBool>)>,
+    /// A `ready` command that is running, its place, and the flag that it would raise.
+    command: Option<(Pid, usize, Arc<AtomicBool>)>,
 }
 
 impl Probe {
-    /// Its command may be about to be paused with its node.
-    pub fn abandon(&mut self) {
-        self.command = None;
+    /// For nodes that are paused, and their commands with them.
+    pub fn abandon_on(&mut self, places: &[usize]) {
+        self.command.take_if(|(_, place, _)| places.contains(place));
     }
 
     pub fn note_exit(&mut self, process: Pid, status: ExitStatus) {
-        if let Some((_, ready)) = self.command.take_if(|(command, _)| *command == process) {
+        if let Some((.., ready)) = self.command.take_if(|(command, ..)| *command == process) {
             ready.store(status.success(), Ordering::Relaxed);
             self.not_before = (!status.success()).then(|| Instant::now() + COMMAND_PROBE_INTERVAL);
         }
@@ -111,9 +111,8 @@ impl Supervisor<'_> {
     pub(super) fn restart_nodes(&mut self) -> Result<(), Stop> {
         for place in 0..self.nodes.len() {
             if self.is_down(place) && self.nodes[place].downfall.is_some() && !self.is_struck(place) {
-                if std::mem::take(&mut self.nodes[place].lost_power) && !self.stage.power_on(place)? {
-                    let name = &self.nodes[place].instance.name;
-                    self.mishap = Some(format!("some of {name}'s connections outlived its power cut"));
+                if std::mem::take(&mut self.nodes[place].lost_power) {
+                    self.power_on(place)?;
                 }
                 self.note(format!("restart {}", self.nodes[place].instance.name));
                 // Its successor may ask whether the old process still exists.
@@ -129,7 +128,7 @@ impl Supervisor<'_> {
         // To stop is a sound answer to a failing disk, provided that the node comes back.
         if self.excused.lock().contains(&name) {
             self.surrenders += 1;
-            self.take_down(place, "it gave up on an I/O error");
+            self.take_down(&[place], "it gave up on an I/O error");
             return Ok(());
         }
         let hint = if status.success() { " (a node's command must stay in the foreground)" } else { "" };
@@ -193,7 +192,7 @@ impl Supervisor<'_> {
         let (log, node, ready) = (format!("{}.ready", instance.name), instance.node, Arc::clone(ready));
         match &node.ready {
             Some(Ready::Command(command)) => {
-                self.probe.command = Some((self.spawn(place, &log, Launcher::shell(command))?, ready));
+                self.probe.command = Some((self.spawn(place, &log, Launcher::shell(command))?, place, ready));
             }
             Some(Ready::Port(port)) if self.accepts(place, port.get())? => {
                 ready.store(true, Ordering::Relaxed)

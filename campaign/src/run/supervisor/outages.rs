@@ -91,7 +91,6 @@ impl Supervisor<'_> {
         timing: Timing,
     ) -> Result<Vec<Account>> {
         self.note(&strike);
-        self.probe.abandon();
         let Strike { blow, on, span } = strike;
         let on = on.unwrap_or_else(Names::everyone);
         let places = self.places_of(&on);
@@ -103,6 +102,7 @@ impl Supervisor<'_> {
             }
             Blow::Pause => {
                 self.stage.pause(&places);
+                self.probe.abandon_on(&places);
                 Some(Effect::Paused(places.into_iter().filter(|place| !self.is_down(*place)).collect()))
             }
             Blow::Partition { from, way, reject } => {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use inspector_fs::Timing;
-use orchestrator_core::{Blow, Crash, Group, Names, Span, Strike};
+use orchestrator_core::{Blow, Crash, Fault, Group, Names, Span, Strike};
 
 use super::{Answer, Supervisor};
 use crate::control::{Account, Demand, Request, Verb};
@@ -12,8 +12,9 @@ impl Supervisor<'_> {
         let on = (!nodes.is_empty()).then(|| nodes.into_iter().collect());
         let accounts = match demand {
             Demand::Wait => {
-                // A node may well stay unready while others are struck.
-                if !self.has_open_outage() {
+                // A node may well stay unready while a fault goes on.
+                let mut faults = self.scenario.rules.iter().filter_map(|rule| rule.action.fault());
+                if !self.has_open_outage() && !faults.any(Fault::is_per_event) {
                     self.doubt_readiness();
                 }
                 return self.waiters.push(answer);

@@ -109,7 +109,7 @@ impl Supervisor<'_> {
             let left = limit.saturating_sub(self.core.idle());
             if left.is_zero() {
                 self.note(format!("stop the workload, after no event for {}", brief(limit)));
-                self.stage.halt(self.stage.client());
+                self.stage.halt(&[self.stage.client()], || ());
                 return Ok(true);
             }
             self.attend(Some(Instant::now() + left))?;
@@ -128,6 +128,7 @@ impl Supervisor<'_> {
                 .submit(&Event { node: &place.name, op: Op::End, target: "", detail: Detail::End })
                 .then(drop);
         }
+        self.doubt_readiness();
         self.settle()
     }
 
@@ -140,9 +141,6 @@ impl Supervisor<'_> {
         }
         self.core.calm();
         self.lift_where(|_| true);
-        if !self.timeline.is_empty() {
-            self.doubt_readiness();
-        }
         self.await_nodes()
     }
 }
