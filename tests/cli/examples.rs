@@ -29,8 +29,7 @@ fn etcd_stays_linearizable_under_each_fault() {
 
 #[test]
 fn etcd_stays_linearizable_under_scripted_chaos() {
-    let ended = run("--runs 2", "etcd-registers/chaos.toml").succeeds();
-    assert!(!ended.out.contains("never fired"), "{}", ended.out);
+    run("--runs 2", "etcd-registers/chaos.toml").succeeds().says("crashed 1");
 }
 
 #[test]
