@@ -102,7 +102,7 @@ pub fn accuracy(scratch: &Path) -> bool {
                 "{:32}{least:10.0}{middle:10.0}{p99:10.0}{most:10.0}",
                 format!("{holds} {what} after {hold} ms")
             );
-            met &= at_most(p99, if what == "releases" { 300.0 } else { 1000.0 }) && least >= 0.0;
+            met &= at_most(p99, 300.0) && least >= 0.0;
         }
     }
     met

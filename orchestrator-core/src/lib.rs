@@ -10,6 +10,7 @@ mod crash;
 mod dice;
 pub mod duration;
 mod event;
+mod freeze;
 mod holds;
 mod local;
 mod orchestrator;

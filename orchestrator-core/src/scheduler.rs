@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::event::class_hash;
+use crate::freeze::Freeze;
 use crate::holds::{Holds, NEVER};
 use crate::policy::Moment;
 use crate::rulebook::{Rulebook, Watch};
@@ -21,8 +22,6 @@ const HEAD_START: Duration = Duration::from_millis(1);
 /// Past this many classes, new targets of a node and operation share one class.
 const MOST_CLASSES: usize = 100_000;
 const OTHER_TARGETS: &str = "(other)";
-/// An event waits at most this long for the strike that it set off.
-const STRIKE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, PartialEq)]
 pub enum Decision {
@@ -63,10 +62,7 @@ pub struct Scheduler {
     holds: Holds,
     /// The tickets in `holds` that stand for no event.
     outages: FxHashSet<Ticket>,
-    /// The ticket of the latest [`Order::Release`] that is still to be carried out.
-    striking: Option<Ticket>,
-    /// For each of those, the later events that wait with it, so that none gets in before the strike.
-    frozen: FxHashMap<Ticket, Vec<(Ticket, Op)>>,
+    freeze: Freeze,
     /// The thread sets that are not on their own scheduling, by class.
     rescheduled: FxHashSet<u64>,
     orders: VecDeque<Order>,
@@ -96,8 +92,7 @@ impl Scheduler {
             classes: FxHashMap::default(),
             holds: Holds::default(),
             outages: FxHashSet::default(),
-            striking: None,
-            frozen: FxHashMap::default(),
+            freeze: Freeze::default(),
             rescheduled: FxHashSet::default(),
             orders: VecDeque::new(),
             deferred: FxHashMap::default(),
@@ -258,9 +253,7 @@ impl Scheduler {
                         .push_back(Order::Shell { script: command, origin: Some(event.node.to_owned()) });
                 }
                 self.rescheduled.remove(&key.class);
-                if let Some(striking) = self.striking.filter(|_| can_wait_for_strike(event)) {
-                    let ticket = self.holds.add(self.now + STRIKE_PATIENCE);
-                    self.frozen.entry(striking).or_default().push((ticket, event.op));
+                if let Some(ticket) = self.freeze.catch(event, &mut self.holds, self.now) {
                     return Decision::Held(ticket);
                 }
                 Outcome::Proceed
@@ -298,9 +291,8 @@ impl Scheduler {
         let mut rules = rules.into_iter().peekable();
         rules.peek()?;
         rules.for_each(|index| self.order_strike(index, Some(origin)));
-        let ticket = self.holds.add(self.now + STRIKE_PATIENCE);
+        let ticket = self.freeze.begin(&mut self.holds, self.now);
         self.orders.push_back(Order::Release(ticket));
-        self.striking = Some(ticket);
         Some(ticket)
     }
 
@@ -358,23 +350,15 @@ impl Scheduler {
     pub fn unhold(&mut self, ticket: Ticket, now: Duration) {
         self.advance(now);
         self.holds.remove(ticket);
-        self.striking.take_if(|striking| *striking == ticket);
-        self.frozen
-            .remove(&ticket)
-            .into_iter()
-            .flatten()
-            .for_each(|(event, _)| self.holds.hasten(event, now));
+        self.freeze.end(ticket, &mut self.holds, now);
         if self.outages.remove(&ticket) {
             self.orders.push_back(Order::Lift(ticket));
         }
     }
 
-    /// Lets later events go on without waiting for the strikes under way. A call of sync(2) still
-    /// waits: it holds no lock, and would take effect though its caller is dead.
+    /// Lets later events go on without waiting for the strikes under way.
     pub fn thaw(&mut self, now: Duration) {
-        self.striking = None;
-        let thawed = self.frozen.values().flatten().filter(|(_, op)| *op != Op::Sync);
-        thawed.for_each(|(event, _)| self.holds.hasten(*event, now));
+        self.freeze.thaw(&mut self.holds, now);
     }
 
     pub fn pop_order(&mut self) -> Option<Order> {
@@ -408,13 +392,5 @@ impl Scheduler {
         classes.sort_by(|a, b| a.class.cmp(&b.class));
         let decisions = self.decisions.clone().unwrap_or_default();
         Report { tally: self.tally, classes, rules: self.rulebook.fired().collect(), decisions }
-    }
-}
-
-/// A crash itself waits for what the kernel does on the dying processes' behalf.
-fn can_wait_for_strike(event: &Event<'_>) -> bool {
-    match event.detail {
-        Detail::File { thread, .. } => thread != 0 && !event.op.is_minor(),
-        detail => matches!(detail, Detail::Packet { .. }),
     }
 }
