@@ -10,9 +10,7 @@ use crossbeam_channel::{Receiver, Sender};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use orchestrator_core::policy::Allowed;
-use orchestrator_core::{
-    Action, Blow, Fault, Local, Names, Orchestrator, Order, Remote, Scheduler, Span, Strike,
-};
+use orchestrator_core::{Action, Blow, Fault, Local, Orchestrator, Order, Remote, Scheduler, Span, Strike};
 use sandbox::privileges::{self, Ability};
 use sandbox::{Launcher, Network, Received, Signals};
 
@@ -59,11 +57,7 @@ pub fn inspect(
         Blow::Crash(_) => {
             matches!((ability, &scope, strike.span), (Ability::Files, Scope::Private(_), Span::Instant))
         }
-        Blow::Partition { from, .. } => {
-            ability == Ability::Network
-                && strike.on.is_some()
-                && !strike.on.iter().chain(from).any(Names::has_group)
-        }
+        Blow::Partition { .. } => ability == Ability::Network && strike.needs_no_nodes(),
         Blow::Heal => ability == Ability::Network,
         Blow::Pause | Blow::Resume => false,
     };
@@ -109,8 +103,7 @@ impl Session {
         let rules = options.rules.as_deref().map(read_rules).transpose()?.unwrap_or_default();
         for rule in &rules {
             ensure!(
-                rule.as_strike().is_none_or(|strike| can_strike(&strike))
-                    && rule.triggers().all(|trigger| trigger.while_unsynced.is_none()),
+                rule.as_strike().is_none_or(|strike| can_strike(&strike)) && !rule.looks_at_unsynced(),
                 "this rule needs `nmz run`: {rule}\n\
                  Without it, `nmz-fs run` can crash its command for good, and a partition in nmz-net needs \
                  `on` with the names of processes or addresses"

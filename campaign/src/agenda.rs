@@ -29,8 +29,7 @@ impl Agenda {
         let (classes, allowed) = (&first.report.classes, scenario.allowed());
         let faults =
             FaultPlanner::new(classes, &first.sites, &allowed, |node| scenario.can_crash(node), seed);
-        let nodes: Vec<String> =
-            scenario.senders().into_iter().filter(|name| scenario.can_crash(name)).collect();
+        let nodes = scenario.node_names();
         let servers = if scenario.is_bare() { first.servers.clone() } else { nodes.clone() };
         let cast = Cast { nodes, servers, client: scenario.client().to_owned() };
         let outages = OutagePlanner::new(classes, first.workload_length, cast, &scenario.faults);

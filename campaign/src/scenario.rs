@@ -134,6 +134,11 @@ impl Scenario {
         node != CLIENT
     }
 
+    /// The senders that can crash, in the order of their places.
+    pub(crate) fn node_names(&self) -> Vec<String> {
+        self.senders().into_iter().filter(|name| self.can_crash(name)).collect()
+    }
+
     pub(crate) fn senders(&self) -> Vec<String> {
         self.instances().map(|instance| instance.name).chain([self.client().to_owned()]).collect()
     }

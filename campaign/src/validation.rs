@@ -79,7 +79,7 @@ impl Scenario {
             );
         }
         ensure!(
-            self.inspects(Layer::Fs) || rule.triggers().all(|trigger| trigger.while_unsynced.is_none()),
+            self.inspects(Layer::Fs) || !rule.looks_at_unsynced(),
             "`while_unsynced` needs files to be inspected; add fs to `only`"
         );
         rule.triggers().flat_map(|trigger| &trigger.node).try_for_each(|node| self.validate_name(node))?;
@@ -93,26 +93,26 @@ impl Scenario {
         self.validate_strike(&strike)
     }
 
-    pub(crate) fn validate_strike(&self, Strike { blow, on, .. }: &Strike) -> Result<()> {
+    pub(crate) fn validate_strike(&self, strike: &Strike) -> Result<()> {
+        let Strike { blow, on, .. } = strike;
         let Blow::Partition { from, .. } = blow else {
             return on.iter().flat_map(Names::patterns).try_for_each(|name| self.validate_victim(name));
         };
         ensure!(self.inspects(Layer::Net), "a partition needs packets to be inspected");
-        let mut sides = on.iter().chain(from);
         if self.is_bare() {
             ensure!(
-                on.is_some() && !sides.any(Names::has_group),
+                strike.needs_no_nodes(),
                 "a bare command has no nodes to part, so name its processes, as in on = \"redis-server#2\""
             );
             return Ok(());
         }
-        sides.flat_map(Names::patterns).try_for_each(|name| self.validate_name(name))
+        on.iter().chain(from).flat_map(Names::patterns).try_for_each(|name| self.validate_name(name))
     }
 
     pub(crate) fn validate_victim(&self, pattern: &Glob) -> Result<()> {
         self.validate_name(pattern)?;
         ensure!(
-            self.senders().iter().any(|name| pattern.matches(name) && self.can_crash(name)),
+            self.node_names().iter().any(|name| pattern.matches(name)),
             "`{CLIENT}` only runs the workload: it has no disk or state, and cannot crash or pause"
         );
         Ok(())

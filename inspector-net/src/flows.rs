@@ -137,11 +137,10 @@ impl<M> Flows<M> {
         if let Ok(index) = line.binary_search_by_key(&place, |waiting| waiting.place) {
             line[index].outcome = Some(outcome);
         }
-        while let Some(outcome) = line.front_mut().and_then(|first| first.outcome.take()) {
-            line.pop_front()
-                .into_iter()
-                .zip([outcome])
-                .for_each(|(first, outcome)| deliver(first.message, outcome));
+        while let Some(outcome) = line.front_mut().and_then(|first| first.outcome.take())
+            && let Some(first) = line.pop_front()
+        {
+            deliver(first.message, outcome);
         }
         if line.is_empty() {
             self.lines.remove(&direction);

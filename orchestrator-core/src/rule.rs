@@ -4,7 +4,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::duration::Written;
-use crate::{Action, Blow, Crash, Keep, Names, Strike, Trigger, Way};
+use crate::{Action, Blow, Crash, Keep, Names, Span, Strike, Trigger, Way};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(remote = "Self", deny_unknown_fields, expecting = "a rule: a table with `when` and `do`")]
@@ -90,11 +90,16 @@ impl Rule {
             Action::Resume => Blow::Resume,
             _ => Blow::Crash(self.as_crash()?),
         };
-        Some(Strike::new(blow, self.on.clone(), self.time.map(|time| time.0), self.until.is_some()))
+        let span = Span::of(&blow, self.time.map(|time| time.0), self.until.is_some());
+        Some(Strike { blow, on: self.on.clone(), span })
     }
 
     pub fn triggers(&self) -> impl Iterator<Item = &Trigger> {
         [&self.when].into_iter().chain(&self.until).chain(self.when.while_held.as_deref())
+    }
+
+    pub fn looks_at_unsynced(&self) -> bool {
+        self.triggers().any(|trigger| trigger.while_unsynced.is_some())
     }
 
     /// Why it could never work as it is written.

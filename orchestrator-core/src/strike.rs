@@ -50,11 +50,19 @@ named_enum! {
     }
 }
 
-impl Strike {
-    /// `awaits` says that an event will end it.
-    pub fn new(blow: Blow, on: Option<Names>, time: Option<Duration>, awaits: bool) -> Self {
+impl Span {
+    /// `awaits` says that an event or a command will end it.
+    pub fn of(blow: &Blow, time: Option<Duration>, awaits: bool) -> Self {
         let is_open = awaits || matches!(blow, Blow::Pause | Blow::Partition { .. });
-        Self { blow, on, span: time.map_or(if is_open { Span::Open } else { Span::Instant }, Span::For) }
+        time.map_or(if is_open { Self::Open } else { Self::Instant }, Self::For)
+    }
+}
+
+impl Strike {
+    /// Whether it names whom it strikes, and no side is a [`Group`].
+    pub fn needs_no_nodes(&self) -> bool {
+        let from = if let Blow::Partition { from, .. } = &self.blow { from.as_ref() } else { None };
+        self.on.is_some() && !self.on.iter().chain(from).any(Names::has_group)
     }
 }
 
@@ -146,13 +154,13 @@ impl Names {
         self.0.iter().filter(|name| group(name).is_none())
     }
 
-    pub fn has_group(&self) -> bool {
+    fn has_group(&self) -> bool {
         self.0.iter().any(|name| group(name).is_some())
     }
 
     /// Spells the groups out. They count on from `origin`, or else from the first of `nodes`.
-    pub fn among(&self, nodes: &[&str], origin: Option<&str>) -> Self {
-        let first = nodes.iter().position(|node| Some(*node) == origin);
+    pub fn among(&self, nodes: &[String], origin: Option<&str>) -> Self {
+        let first = nodes.iter().position(|node| Some(node.as_str()) == origin);
         let members = |group| {
             let (skipped, size) = match group {
                 Group::All => (0, nodes.len()),
@@ -194,7 +202,9 @@ mod tests {
 
     #[test]
     fn groups_count_on_from_the_node_of_the_event() {
-        let spelt = |group, origin| Names::one(group).among(&["a", "b", "c", "d", "e"], origin).to_string();
+        let spelt = |group, origin| {
+            Names::one(group).among(&["a", "b", "c", "d", "e"].map(String::from), origin).to_string()
+        };
         assert_eq!(spelt("majority", Some("d")), "d, e and a");
         assert_eq!(spelt("majority", Some("client")), "a, b and c");
         assert_eq!(spelt("minority", Some("e")), "e and a");

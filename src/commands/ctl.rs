@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use campaign::control::{self, Account, Demand, Request};
 use clap::{Args, Subcommand};
-use orchestrator_core::{Blow, Crash, Keep, Names, Strike, Way, duration};
+use orchestrator_core::{Blow, Crash, Keep, Names, Span, Way, duration};
 
 use crate::entry::ERROR;
 use crate::options::one_of;
@@ -100,7 +100,7 @@ struct Victims {
 impl Action {
     fn into_demand(self) -> (Demand, Vec<String>) {
         let strike = |blow, time, stays| {
-            let Strike { blow, span, .. } = Strike::new(blow, None, time, stays);
+            let span = Span::of(&blow, time, stays);
             Demand::Strike(blow, span)
         };
         let crash = |crash, Victims { targets, length, stay_down }| {

@@ -128,10 +128,9 @@ impl OutagePlanner {
             self.shape_partition(&mut rule, victim, dice);
         } else {
             // Replicas hide what one node forgets, so crashes mostly take several.
-            let nodes: Vec<&str> = self.cast.nodes.iter().map(String::as_str).collect();
             let several = dice.chance(if fault.is_crash() { 0.7 } else { 0.3 });
             let group = dice.pick(&[Group::All, Group::Majority]).filter(|_| several);
-            rule.on = group.map(|group| Names::one(group).among(&nodes, Some(victim))).or(rule.on);
+            rule.on = group.map(|group| Names::one(group).among(&self.cast.nodes, Some(victim))).or(rule.on);
         }
         rule.keep =
             (fault == Fault::PowerLoss).then(|| if dice.chance(0.5) { Keep::NONE } else { any_keep(dice) });

@@ -88,20 +88,23 @@ impl Stage<'_> {
     pub fn power_on(&self, place: usize) -> Result<bool> {
         let links = self.links().filter(|_| !self.job.scenario.is_bare());
         let hang_up = |local: SocketAddr, remote: SocketAddr| {
-            links
-                .filter(|_| local.ip() != remote.ip() && !remote.ip().is_loopback() && remote.port() != 0)
-                .inspect(|links| links.hang_up(local, remote));
+            let is_with_peer = local.ip() != remote.ip() && !remote.ip().is_loopback() && remote.port() != 0;
+            if let (Some(links), true) = (links, is_with_peer) {
+                links.hang_up(local, remote);
+            }
         };
         let is_clean = self.job.scenario.host_network
             || self.places[place].visit(|| connections::await_none(hang_up))?;
-        links.map_or(Ok(()), |_| self.set_power(place, true)).map(|()| is_clean)
+        if links.is_some() {
+            self.set_power(place, true)?;
+        }
+        Ok(is_clean)
     }
 
     /// What the file inspectors ask. Each inspector has a thread of its own, so a sync could otherwise
     /// overtake the packet that was sent before it.
     pub(super) fn file_orchestrator(&self) -> Arc<dyn Orchestrator> {
-        let mut triggers = self.job.scenario.rules.iter().flat_map(Rule::triggers);
-        match self.packets.as_ref().filter(|_| triggers.any(|trigger| trigger.while_unsynced.is_some())) {
+        match self.packets.as_ref().filter(|_| self.job.scenario.rules.iter().any(Rule::looks_at_unsynced)) {
             Some(packets) => {
                 Arc::new(PacketsFirst(Arc::clone(packets.receiver()), Arc::clone(&self.orchestrator)))
             }

@@ -58,7 +58,7 @@ impl Supervisor<'_> {
     /// Spells out whom it strikes, and fails if that is nobody. Without `origin` or names of its own,
     /// it is meant for all nodes.
     pub(super) fn aim(&self, Strike { mut blow, on, span }: Strike, origin: Option<&str>) -> Result<Strike> {
-        let mut nodes: Vec<&str> = self.stage.crashable().map(|(_, place)| &*place.name).collect();
+        let mut nodes = self.scenario.node_names();
         let default =
             origin.filter(|_| !matches!(blow, Blow::Resume | Blow::Heal)).unwrap_or(Group::All.name());
         let on = on.unwrap_or_else(|| Names::one(default)).among(&nodes, origin);

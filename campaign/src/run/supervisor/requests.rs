@@ -45,8 +45,7 @@ impl Supervisor<'_> {
     fn apply(&mut self, verb: Verb, on: Option<Names>) -> Result<Vec<Account>> {
         let on = on.unwrap_or_else(|| Names::one(Group::All));
         on.patterns().try_for_each(|name| self.scenario.validate_victim(name))?;
-        let nodes: Vec<&str> = self.stage.crashable().map(|(_, place)| &*place.name).collect();
-        self.account(&self.places_of(&on.among(&nodes, None)), verb, Timing::Later)
+        self.account(&self.places_of(&on.among(&self.scenario.node_names(), None)), verb, Timing::Later)
     }
 
     fn with_states(&self, mut accounts: Vec<Account>) -> Vec<Account> {
