@@ -34,7 +34,10 @@ impl Supervisor<'_> {
         end_all_processes();
         let mut own_logs = Vec::new();
         let result = result.and_then(|()| self.judge_history(&mut own_logs));
-        own_logs.push(self.history_log(result.is_ok())?);
+        match self.history_log(result.is_ok()) {
+            Ok(log) => own_logs.push(log),
+            Err(error) => self.warnings.push(format!("cannot keep $NMZ_HISTORY as operations.log: {error}")),
+        }
 
         let (mut witness, mut timed_out) = (self.step.0, false);
         let verdict = match (result, trouble) {
