@@ -33,8 +33,9 @@ fn main() {
     let shelf = Shelf { left: Mutex::new(3) };
     assert!(shelf.reserve(2));
     let accepted = thread::scope(|scope| {
-        let orders = [scope.spawn(|| shelf.reserve(1)), scope.spawn(|| shelf.reserve(1))];
-        orders.map(|order| order.join().unwrap())
+        let online = scope.spawn(|| shelf.reserve(1));
+        let in_store = shelf.reserve(1);
+        [in_store, online.join().unwrap()]
     });
     assert_ne!(accepted[0], accepted[1], "exactly one order gets the last item");
 }
