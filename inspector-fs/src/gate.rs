@@ -1,6 +1,7 @@
 //! Where an operation, or its reply, waits for the orchestrator.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fuser::{Request, RequestId};
 use nix::errno::Errno;
@@ -52,7 +53,13 @@ pub struct Gate {
     node: String,
     callers: Mutex<Callers>,
     held: Mutex<FxHashMap<RequestId, (Caller, Resume)>>,
+    /// Asking whether a caller is being killed takes longer than most operations, so only then is it asked.
+    is_crashing: AtomicBool,
 }
+
+/// While it lives, no operation of a killed caller happens.
+#[must_use]
+pub struct Abandonment<'a>(&'a Gate);
 
 /// Sends a reply, once the orchestrator allows that too.
 pub struct Exit<R> {
@@ -62,7 +69,8 @@ pub struct Exit<R> {
 
 impl Gate {
     pub fn new(orchestrator: Arc<dyn Orchestrator>, node: String) -> Arc<Self> {
-        Arc::new(Self { orchestrator, node, callers: Mutex::default(), held: Mutex::default() })
+        let (callers, held, is_crashing) = Default::default();
+        Arc::new(Self { orchestrator, node, callers, held, is_crashing })
     }
 
     pub fn watches_reads_of(&self, path: &str) -> bool {
@@ -82,7 +90,8 @@ impl Gate {
             (request.request_id(), self.callers.lock().identify(if by_kernel { 0 } else { request.pid() }));
         let carry_out = move |gate: &Arc<Self>, outcome: Option<Outcome>, data: &[u8]| {
             let mut exit = Exit { reply, report: None };
-            let data = match outcome {
+            let is_doomed = gate.is_crashing.load(Ordering::SeqCst) && caller.is_being_killed();
+            let data = match outcome.filter(|_| !is_doomed) {
                 None => Err(ABANDONED),
                 Some(Outcome::Fail(error)) => Err(errno_of(error)),
                 // The kernel takes no short answer for mapped pages.
@@ -144,11 +153,19 @@ impl Gate {
 
     /// Ends every hold, after the node's processes were sent SIGKILL. What the kernel does by itself,
     /// such as writing back their mapped pages, still happens.
-    pub fn clear(&self) {
+    ///
+    /// A request can be on its way from the kernel to its hold just now, hence the lasting effect.
+    pub fn abandon(&self) -> Abandonment<'_> {
+        self.is_crashing.store(true, Ordering::SeqCst);
         let held = std::mem::take(&mut *self.held.lock());
-        for (caller, resume) in held.into_values() {
-            resume((!caller.is_being_killed()).then_some(Outcome::Proceed));
-        }
+        held.into_values().for_each(|(_, resume)| resume(Some(Outcome::Proceed)));
+        Abandonment(self)
+    }
+}
+
+impl Drop for Abandonment<'_> {
+    fn drop(&mut self) {
+        self.0.is_crashing.store(false, Ordering::SeqCst);
     }
 }
 

@@ -17,7 +17,7 @@ use nix::unistd::{getegid, geteuid};
 use orchestrator_core::Orchestrator;
 
 use crate::filesystem::Inspector;
-use crate::gate::Gate;
+use crate::gate::{Abandonment, Gate};
 use crate::listings::Listings;
 use crate::power::{Spill, Unsynced};
 use crate::syncs::Syncs;
@@ -126,9 +126,10 @@ impl Mount {
         move |thread| gate.pass_sync(thread as u32)
     }
 
-    /// Call it once the node's processes have been sent SIGKILL. What they had held never happens.
-    pub fn abandon_holds(&self) {
-        self.gate.clear();
+    /// Call it once the node's processes have been sent SIGKILL, and keep the result until they are dead.
+    /// What they had asked for never happens.
+    pub fn abandon_holds(&self) -> Abandonment<'_> {
+        self.gate.abandon()
     }
 
     /// The descriptor that keeps the mount alive. A forked child must close it before it touches

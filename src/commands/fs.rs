@@ -182,7 +182,7 @@ fn run(session: &mut Session, dir: &Path, options: &DiskOptions, command: &[OsSt
             return Ok(());
         };
         let dying = sandbox::halt(|_| true);
-        crashed.abandon_holds();
+        let _abandoned = crashed.abandon_holds();
         dying.wait();
         switch.throw_and_tell(crash.into(), Timing::Sudden);
         Ok(())

@@ -110,7 +110,8 @@ impl<'a> Stage<'a> {
     /// they can do nothing more.
     pub fn halt(&self, places: &[usize], on_doomed: impl FnOnce()) {
         let dying = sandbox::halt(self.runs_on(places));
-        places.iter().flat_map(|place| self.mounts_of(*place)).for_each(Mount::abandon_holds);
+        let mounts = places.iter().flat_map(|place| self.mounts_of(*place));
+        let _abandoned = Vec::from_iter(mounts.map(Mount::abandon_holds));
         on_doomed();
         dying.wait();
     }
