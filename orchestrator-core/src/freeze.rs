@@ -15,18 +15,20 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(crate) struct Freeze {
     /// The latest strike, until it is done.
     striking: Option<Ticket>,
+    is_thawed: bool,
     /// For each strike, the events that came after its own.
     frozen: FxHashMap<Ticket, Vec<(Ticket, Op)>>,
 }
 
 impl Freeze {
     pub fn begin(&mut self, holds: &mut Holds, now: Duration) -> Ticket {
+        self.is_thawed = false;
         *self.striking.insert(holds.add(now + PATIENCE))
     }
 
     /// Holds the event if a strike is under way.
     pub fn catch(&mut self, event: &Event<'_>, holds: &mut Holds, now: Duration) -> Option<Ticket> {
-        let strike = self.striking.filter(|_| can_wait(event))?;
+        let strike = self.striking.filter(|_| can_wait(event) && !(self.is_thawed && thaws(event.op)))?;
         let ticket = holds.add(now + PATIENCE);
         self.frozen.entry(strike).or_default().push((ticket, event.op));
         Some(ticket)
@@ -38,12 +40,16 @@ impl Freeze {
         self.frozen.remove(&ticket).into_iter().flatten().for_each(|(event, _)| holds.hasten(event, now));
     }
 
-    /// A call of sync(2) still waits: it holds no lock, and would take effect though its caller is dead.
     pub fn thaw(&mut self, holds: &mut Holds, now: Duration) {
-        self.striking = None;
-        let thawed = self.frozen.values().flatten().filter(|(_, op)| *op != Op::Sync);
+        self.is_thawed = true;
+        let thawed = self.frozen.values().flatten().filter(|(_, op)| thaws(*op));
         thawed.for_each(|(event, _)| holds.hasten(*event, now));
     }
+}
+
+/// A call of sync(2) still waits: it holds no lock, and would take effect though its caller is dead.
+fn thaws(op: Op) -> bool {
+    op != Op::Sync
 }
 
 /// A crash itself waits for what the kernel does on the dying processes' behalf.

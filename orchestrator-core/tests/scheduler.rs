@@ -510,3 +510,14 @@ fn no_event_gets_in_before_a_strike() {
     assert_eq!([(); 3].map(|()| scheduler.pop_due(ms(6))), [Some(second), Some(third), None]);
     assert_eq!((scheduler.decide(&events[0], ms(7)), scheduler.report().tally.held), (PROCEED, 0));
 }
+
+#[test]
+fn a_call_of_sync_waits_for_a_strike_even_after_the_thaw() {
+    let mut scheduler = with_rules(&["when = { op = 'send' }; do = 'power-loss'"]);
+    let Decision::Held(strike) = scheduler.decide(&send("a", "b"), ms(0)) else { panic!() };
+    scheduler.thaw(ms(1));
+    assert_eq!(scheduler.decide(&file("b", Op::Fsync, "wal"), ms(2)), PROCEED);
+    let Decision::Held(sync) = scheduler.decide(&file("a", Op::Sync, ""), ms(2)) else { panic!() };
+    scheduler.unhold(strike, ms(3));
+    assert_eq!(scheduler.pop_due(ms(3)), Some(sync));
+}
