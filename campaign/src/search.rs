@@ -15,7 +15,7 @@ use sandbox::privileges::{self, Ability};
 use crate::agenda::Agenda;
 use crate::run::{Job, Log, Outcome};
 use crate::summary::Ledger;
-use crate::trials::perform;
+use crate::trials::Runner;
 use crate::{CommandLine, Interrupt, Observer, Scenario, Summary};
 
 /// Without a timeout, the first run gets this long, and later ones the slack plus a multiple of it.
@@ -56,6 +56,7 @@ struct Campaign<'a> {
     scenario: Scenario,
     options: &'a Options,
     interrupt: &'a Interrupt,
+    runner: Runner<'a>,
     observer: &'a dyn Observer,
     ledger: Mutex<Ledger<'a>>,
     /// How many runs have been started, and what plans the disturbed ones.
@@ -79,6 +80,7 @@ pub fn search(
         scenario: scenario.clone(),
         options,
         interrupt,
+        runner: Runner::new(interrupt),
         observer,
         ledger: Mutex::new(Ledger::open(&options.store, scenario, policy, options.seed, observer)?),
         agenda: Mutex::new((0, None)),
@@ -116,17 +118,14 @@ impl Campaign<'_> {
         let Some(script) = &self.scenario.build else { return Ok(()) };
         let mut scenario = Scenario::bare(CommandLine::Shell(script.clone()), self.scenario.folder.clone());
         (scenario.host_network, scenario.only) = (true, Some(Vec::new()));
-        let outcome = perform(
-            &Job {
-                scenario,
-                seed: self.options.seed,
-                policy: Choice::Dumb,
-                teaches: false,
-                captures: false,
-                is_proven: false,
-            },
-            self.interrupt,
-        );
+        let outcome = self.runner.perform(&Job {
+            scenario,
+            seed: self.options.seed,
+            policy: Choice::Dumb,
+            teaches: false,
+            captures: false,
+            is_proven: false,
+        });
         if let Some(reason) = outcome.verdict.as_ref().and_then(Verdict::reason) {
             let output = outcome.witness().map(|log| log.text).unwrap_or_default();
             bail!("{}\n{}", reason.replacen("workload", "build", 1), output.trim_end());
@@ -138,7 +137,7 @@ impl Campaign<'_> {
     fn baseline(&self) -> Result<Option<Outcome>> {
         for tries in 1..=TRIES_UNDISTURBED {
             let job = Job { teaches: true, ..self.next_job(Choice::Dumb, false) };
-            let outcome = perform(&job, self.interrupt);
+            let outcome = self.runner.perform(&job);
             self.ledger.lock().record(&job, false, &outcome)?;
             match outcome.verdict {
                 Some(Verdict::Passed) => return Ok(Some(outcome)),
@@ -202,7 +201,7 @@ impl Campaign<'_> {
                 let outcome = if jobs > 1 && self.runs_can_collide() {
                     self.perform_warily(&job)
                 } else {
-                    perform(&job, self.interrupt)
+                    self.runner.perform(&job)
                 };
                 self.agenda.lock().1.iter_mut().for_each(|agenda| agenda.observe(&outcome));
                 let mut ledger = self.ledger.lock();
@@ -260,7 +259,7 @@ impl Campaign<'_> {
     fn perform_warily(&self, job: &Job) -> Outcome {
         let alone = || {
             let _floor = self.floor.write();
-            perform(job, self.interrupt)
+            self.runner.perform(job)
         };
         let in_company = {
             let floor = self.floor.read();
@@ -268,17 +267,17 @@ impl Campaign<'_> {
                 drop(floor);
                 return alone();
             }
-            perform(job, self.interrupt)
+            self.runner.perform(job)
         };
         if !in_company.failed() {
             return in_company;
         }
 
         let _floor = self.floor.write();
-        let mut outcome = perform(job, self.interrupt);
+        let mut outcome = self.runner.perform(job);
         for _ in 1..TRIES_ALONE {
             if outcome.verdict == Some(Verdict::Passed) {
-                outcome = perform(job, self.interrupt);
+                outcome = self.runner.perform(job);
             }
         }
         if outcome.verdict == Some(Verdict::Passed) && !self.one_at_a_time.swap(true, Ordering::Relaxed) {

@@ -1,12 +1,12 @@
 //! Starting runs, and cancelling them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -15,6 +15,9 @@ use parking_lot::Mutex;
 use crate::run::{self, Job, Outcome};
 use crate::wire;
 
+/// While a run is under way, this many more keepers clear their last away and prepare their next.
+const SPARE_KEEPERS: usize = 2;
+
 /// Cancels the runs under way and all later ones, from any thread.
 #[derive(Clone, Default)]
 pub struct Interrupt(Arc<Mutex<State>>);
@@ -22,7 +25,7 @@ pub struct Interrupt(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     raised: bool,
-    /// The socket of each run, by its process id.
+    /// The socket of each run, by its keeper's process id.
     running: HashMap<u32, UnixStream>,
 }
 
@@ -40,34 +43,98 @@ impl Interrupt {
     }
 }
 
-/// Returns once nothing is left of the run.
-pub(crate) fn perform(job: &Job, interrupt: &Interrupt) -> Outcome {
-    try_perform(job, interrupt).unwrap_or_else(|error| Outcome::error(&error))
+/// Once it is dropped, nothing is left of its runs.
+pub(crate) struct Runner<'a> {
+    interrupt: &'a Interrupt,
+    /// The one that has had the most time to prepare comes first.
+    spares: Mutex<VecDeque<Berth>>,
 }
 
-fn try_perform(job: &Job, interrupt: &Interrupt) -> Result<Outcome> {
-    let (socket, theirs) = UnixStream::pair()?;
-    let capture =
-        job.captures.then(tempfile::tempfile).transpose().context("cannot make a temporary file")?;
-    // Unlike its path, this link still leads to the running binary after a rebuild.
-    let mut child = Command::new("/proc/self/exe")
-        .arg0("nmz")
-        .arg(run::SUBCOMMAND)
-        .stdin(OwnedFd::from(theirs))
-        .stdout(capture.as_ref().map(File::try_clone).transpose()?.map_or_else(Stdio::null, Stdio::from))
-        .spawn()
-        .context("cannot start a run")?;
+/// What must be known of a job before its process can be made.
+#[derive(Clone, Copy, PartialEq)]
+struct Needs {
+    host_network: bool,
+    captures: bool,
+}
 
-    let outcome = wire::send(&socket, job).and_then(|()| {
-        interrupt.0.lock().running.insert(child.id(), socket.try_clone()?);
+/// A run's process that waits for its job.
+struct Berth {
+    needs: Needs,
+    socket: UnixStream,
+    capture: Option<File>,
+    /// Is dropped after the socket, without whose closing it would never end.
+    keeper: Keeper,
+}
+
+struct Keeper {
+    process: Child,
+    orders: UnixStream,
+}
+
+impl<'a> Runner<'a> {
+    pub fn new(interrupt: &'a Interrupt) -> Self {
+        Self { interrupt, spares: Mutex::default() }
+    }
+
+    /// Returns once the run's commands are dead. Its namespaces and its folder go soon after.
+    pub fn perform(&self, job: &Job) -> Outcome {
+        self.try_perform(job).unwrap_or_else(|error| Outcome::error(&error))
+    }
+
+    fn try_perform(&self, job: &Job) -> Result<Outcome> {
+        let needs = Needs { host_network: job.scenario.host_network, captures: job.captures };
+        let berth = self.take_berth(needs).context("cannot start a run")?;
+        let outcome = self.converse(&berth, job).context("nmz's process for the run ended early")?;
+        // If this fails, so will the start of another keeper, and that is reported.
+        self.spares.lock().extend(berth.keeper.prepare(needs));
+        Ok(Outcome { capture: berth.capture, ..outcome })
+    }
+
+    fn take_berth(&self, needs: Needs) -> Result<Berth> {
+        let mut spares = self.spares.lock();
+        spares.retain(|spare| spare.needs == needs);
+        while spares.len() <= SPARE_KEEPERS {
+            spares.push_back(Keeper::start()?.prepare(needs)?);
+        }
+        Ok(spares.pop_front().expect("there are spares"))
+    }
+
+    fn converse(&self, Berth { socket, keeper, .. }: &Berth, job: &Job) -> Result<Outcome> {
+        let (interrupt, id) = (self.interrupt, keeper.process.id());
+        // If the process could not be made, the answer says why.
+        let _ = wire::send(socket, job);
+        interrupt.0.lock().running.insert(id, socket.try_clone()?);
         if interrupt.is_raised() {
             interrupt.raise();
         }
-        wire::receive(&socket)
-    });
-    interrupt.0.lock().running.remove(&child.id());
-    drop(socket);
-    let status = child.wait()?;
-    let outcome = outcome.with_context(|| format!("nmz's process for the run ended early ({status})"))?;
-    Ok(Outcome { capture, ..outcome })
+        let outcome = wire::receive(socket);
+        interrupt.0.lock().running.remove(&id);
+        outcome
+    }
+}
+
+impl Keeper {
+    fn start() -> Result<Self> {
+        let (orders, theirs) = UnixStream::pair()?;
+        // Unlike its path, this link still leads to the running binary after a rebuild.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("nmz").arg(run::SUBCOMMAND).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        Ok(Self { process: command.spawn()?, orders })
+    }
+
+    fn prepare(self, needs: Needs) -> Result<Berth> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let capture =
+            needs.captures.then(tempfile::tempfile).transpose().context("cannot make a temporary file")?;
+        let files = [theirs.as_fd()].into_iter().chain(capture.as_ref().map(File::as_fd));
+        wire::send_files(&self.orders, needs.host_network, files)?;
+        Ok(Berth { needs, socket, capture, keeper: self })
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let _ = self.orders.shutdown(Shutdown::Write);
+        let _ = self.process.wait();
+    }
 }

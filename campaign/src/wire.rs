@@ -1,9 +1,11 @@
-//! Messages between nmz's own processes: one line of JSON each.
+//! Messages between nmz's own processes: one line of JSON each, or open files.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, IoSlice, IoSliceMut, Write};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -17,4 +19,28 @@ pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> Result<T> {
     let mut line = String::new();
     BufReader::new(socket).read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)
+}
+
+/// At most two files.
+pub fn send_files<'a>(
+    socket: &UnixStream,
+    flag: bool,
+    files: impl Iterator<Item = BorrowedFd<'a>>,
+) -> Result<()> {
+    let files = Vec::from_iter(files.map(|file| file.as_raw_fd()));
+    let (data, rights) = ([u8::from(flag)], [ControlMessage::ScmRights(&files)]);
+    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(&data)], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+    Ok(())
+}
+
+/// There are no files once the other end is closed.
+pub fn receive_files(socket: &impl AsRawFd) -> Result<(bool, Vec<OwnedFd>)> {
+    let (mut flag, mut space) = ([0], nix::cmsg_space!([RawFd; 2]));
+    let data = &mut [IoSliceMut::new(&mut flag)];
+    let message = recvmsg::<()>(socket.as_raw_fd(), data, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let Some(ControlMessageOwned::ScmRights(files)) = message.cmsgs()?.next() else {
+        return Ok(Default::default());
+    };
+    // SAFETY: the descriptors are new.
+    Ok((flag != [0], files.into_iter().map(|file| unsafe { OwnedFd::from_raw_fd(file) }).collect()))
 }

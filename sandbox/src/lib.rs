@@ -19,4 +19,4 @@ pub use network::{Host, MOST_HOSTS, Router, in_network_of};
 pub use signals::{Received, Signals, reap};
 pub use sync_calls::watch_sync_calls;
 pub use user::Invoker;
-pub use worker::{Network, exit_code, guarded, isolated};
+pub use worker::{Network, exit_code, guarded, isolated, isolated_anew};

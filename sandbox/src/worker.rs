@@ -33,6 +33,16 @@ pub fn isolated(network: Network, work: impl FnOnce(Result<Signals>) -> u8) -> R
     split(Signal::SIGKILL, |signals| work(enter_namespaces(network).map(|()| signals)))
 }
 
+/// Like [`isolated`], but it can be called again. The caller must have [taken over](Signals::take_over)
+/// the signals.
+pub fn isolated_anew(
+    network: Network,
+    work: impl FnOnce(Result<Signals>) -> u8 + Send,
+) -> Result<ExitStatus> {
+    // A thread can make only one pid namespace. This one merely waits meanwhile, and holds no lock.
+    network::on_own_thread(|| isolated(network, work))
+}
+
 /// For work that changes the host. If the front dies, `work` receives SIGTERM and can clean up.
 /// Otherwise like [`isolated`].
 pub fn guarded(work: impl FnOnce(Result<Signals>) -> u8) -> Result<ExitStatus> {
@@ -57,7 +67,7 @@ fn enter_namespaces(network: Network) -> Result<()> {
 fn split(when_orphaned: Signal, work: impl FnOnce(Signals) -> u8) -> Result<ExitStatus> {
     let signals = Signals::take_over()?;
     let (front_alive, front_end) = io::pipe()?;
-    // SAFETY: the process has one thread, so the child may do anything.
+    // SAFETY: no other thread is at work, so the child may do anything.
     match unsafe { fork() }.context("cannot fork")? {
         ForkResult::Parent { child } => Ok(relay(&signals, child, when_orphaned == Signal::SIGKILL)),
         ForkResult::Child => {

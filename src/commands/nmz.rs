@@ -23,7 +23,7 @@ pub enum Arguments {
     /// Says what this machine permits, and how to get the rest
     Doctor,
     #[command(name = campaign::run::SUBCOMMAND, hide = true)]
-    OneRun,
+    Keeper,
 }
 
 /// Decides for inspectors in other processes, so that they share one order
@@ -47,7 +47,7 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
         Arguments::Judge(arguments) => judge::execute(&arguments),
         Arguments::Serve(arguments) => serve(&arguments),
         Arguments::Doctor => doctor::execute(),
-        Arguments::OneRun => campaign::run::serve(),
+        Arguments::Keeper => campaign::run::serve(),
     }
 }
 

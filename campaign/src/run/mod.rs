@@ -1,36 +1,30 @@
 //! One run, in a process of its own that is process 1 of the run's namespaces. It holds the core and
 //! the inspectors, so whatever a run leaks ends with it.
 //!
-//! The campaign executes itself with [`SUBCOMMAND`], and writes a [`Job`] as one line of JSON to a
-//! socket on the child's standard input. An [`Outcome`] comes back the same way. If the campaign
-//! closes its end, or dies, the run is cancelled. Captured packets go to the child's standard output.
+//! The campaign writes a [`Job`] as one line of JSON to the run's socket, and an [`Outcome`] comes back
+//! the same way. If the campaign closes its end, or dies, the run is cancelled. Captured packets go to
+//! the run's standard output.
 
+mod keeper;
 mod output;
 mod stage;
 mod supervisor;
 mod survey;
 
 use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use history::Verdict;
 use orchestrator_core::policy::{Choice, Site};
 use orchestrator_core::{Fired, Report};
-use sandbox::Network;
 use serde::{Deserialize, Serialize};
 
+pub use self::keeper::serve;
 use crate::Scenario;
 use crate::control::Account;
-use crate::wire::{receive, send};
 
 /// A program that calls [`search`](crate::search) must call [`serve`] when this is its one argument.
-pub const SUBCOMMAND: &str = "one-run";
+pub const SUBCOMMAND: &str = "keeper";
 pub(crate) const FAULTS_LOG: &str = "faults";
 /// The most that the check of a history may take.
 pub const JUDGING_TIME: Duration = Duration::from_secs(60);
@@ -104,29 +98,4 @@ impl Outcome {
     pub fn log(&self, name: &str) -> Option<&Log> {
         self.logs.iter().find(|log| log.name == name)
     }
-}
-
-/// Does the job that comes on standard input.
-pub fn serve() -> Result<u8> {
-    let campaign = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    // No job means that the campaign died, and there is nobody left to tell.
-    let Ok(job) = receive::<Job>(&campaign) else { return Ok(2) };
-    isolate(&job, &campaign).or_else(|error| send(&campaign, &Outcome::error(&error)).map(|()| 2))
-}
-
-fn isolate(job: &Job, campaign: &UnixStream) -> Result<u8> {
-    // Out of the campaign's session, this process outlives Ctrl-C and a kill of the process group,
-    // and can remove the folder. The program cannot reach the terminal either.
-    nix::unistd::setsid()?;
-    let scratch =
-        tempfile::Builder::new().prefix("nmz-").tempdir().context("cannot make a temporary folder")?;
-    std::fs::set_permissions(&scratch, PermissionsExt::from_mode(0o711))?;
-    let scratch_path: &Path = &scratch.path().canonicalize()?;
-
-    let network = if job.scenario.host_network { Network::Host } else { Network::Private };
-    let status = sandbox::isolated(network, |signals| {
-        let outcome = signals.and_then(|signals| supervisor::supervise(job, scratch_path, signals, campaign));
-        u8::from(send(campaign, &outcome.unwrap_or_else(|error| Outcome::error(&error))).is_err())
-    })?;
-    Ok(sandbox::exit_code(status))
 }
