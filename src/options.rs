@@ -18,7 +18,7 @@ pub struct PolicyOptions {
     /// Makes the same choices as an earlier start with this seed [default: random]
     #[arg(long)]
     seed: Option<u64>,
-    /// Delays every event by 5ms, or by 1ms..20ms. Selects the random policy
+    /// Delays every file operation and packet by 5ms, or by 1ms..20ms. Selects the random policy
     #[arg(long)]
     delay: Option<Delay>,
     /// Fails this share of file operations and packets, from 0 to 1. Selects the random policy
@@ -48,6 +48,8 @@ impl PolicyOptions {
             Some(Name::Mild) => Choice::Threads(ThreadPolicy::Mild),
             Some(Name::Extreme) => Choice::Threads(ThreadPolicy::Extreme),
             Some(Name::Dirichlet) => Choice::Threads(ThreadPolicy::Dirichlet),
+            Some(Name::Pct) => Choice::Threads(ThreadPolicy::Pct),
+            Some(Name::PctWide) => Choice::Threads(ThreadPolicy::PctWide),
         })
     }
 }

@@ -1,16 +1,19 @@
 //! The life of an inspector or server that runs by itself, outside a campaign.
 
 use std::ffi::OsString;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use campaign::toml_file::read_rules;
 use crossbeam_channel::{Receiver, Sender};
+use inspector_proc::Tracer;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use orchestrator_core::policy::Allowed;
-use orchestrator_core::{Action, Blow, Fault, Local, Orchestrator, Order, Remote, Scheduler, Span, Strike};
+use orchestrator_core::{
+    Action, Blow, Fault, Layer, Local, Orchestrator, Order, Remote, Scheduler, Span, Strike,
+};
 use sandbox::privileges::{self, Ability};
 use sandbox::{Launcher, Network, Received, Signals};
 
@@ -32,6 +35,8 @@ pub struct Session {
     pub on_order: Box<dyn Fn(Order) -> Result<()>>,
     /// Whether a datagram may have to be duplicated.
     pub duplicates: bool,
+    /// If there is one, it traces the command.
+    pub tracer: Option<Tracer>,
     /// The orchestrator, if it is in this process.
     local: Option<Arc<Local>>,
     inbox: Receiver<Message>,
@@ -49,35 +54,38 @@ pub enum Scope {
 /// Does an inspector's `work` in a process that leaves nothing behind. `work` returns the exit code.
 pub fn inspect(
     options: InspectorOptions,
-    (ability, default_node): (Ability, &str),
+    layer: Layer,
     scope: Scope,
     work: impl FnOnce(&mut Session) -> Result<u8>,
 ) -> Result<u8> {
     let can_strike = |strike: &Strike| match &strike.blow {
         Blow::Crash(_) => {
-            matches!((ability, &scope, strike.span), (Ability::Files, Scope::Private(_), Span::Instant))
+            matches!((layer, &scope, strike.span), (Layer::Fs, Scope::Private(_), Span::Instant))
         }
-        Blow::Partition { .. } => ability == Ability::Network && strike.needs_no_nodes(),
-        Blow::Heal => ability == Ability::Network,
+        Blow::Partition { .. } => layer == Layer::Net && strike.needs_no_nodes(),
+        Blow::Heal => layer == Layer::Net,
         Blow::Pause | Blow::Resume => false,
     };
     let worker = |signals: Result<Signals>| {
-        let node = options.entity.unwrap_or_else(|| default_node.to_owned());
+        let node = options.entity.unwrap_or_else(|| layer.to_string());
         let session = signals.and_then(|signals| match &options.orchestrator {
             Some(socket) => Session::start(signals, node, connect(socket)?, crossbeam_channel::unbounded()),
             None => Session::local(signals, node, &options.core, can_strike),
         });
         exit_code(session.and_then(|session| session.conduct(work)))
     };
+    let mut abilities = match layer {
+        Layer::Fs => vec![Ability::Files],
+        Layer::Net => vec![Ability::Network],
+        _ => Vec::new(),
+    };
+    if matches!(scope, Scope::Private(_)) {
+        abilities.insert(0, Ability::Namespaces);
+    }
+    privileges::require(&abilities)?;
     let status = match scope {
-        Scope::Private(network) => {
-            privileges::require(&[Ability::Namespaces, ability])?;
-            sandbox::isolated(network, worker)?
-        }
-        Scope::Host => {
-            privileges::require(&[ability])?;
-            sandbox::guarded(worker)?
-        }
+        Scope::Private(network) => sandbox::isolated(network, worker)?,
+        Scope::Host => sandbox::guarded(worker)?,
     };
     match status.code() {
         Some(code) => Ok(code as u8),
@@ -129,7 +137,17 @@ impl Session {
         let signal_post = post.clone();
         signals.watch(move |received| drop(signal_post.send(Message::Signal(received))));
         let (launcher, on_order) = (Launcher::new()?, Box::new(|_| Ok(())));
-        Ok(Self { orchestrator, launcher, node, on_order, duplicates: true, local: None, inbox, post })
+        Ok(Self {
+            orchestrator,
+            launcher,
+            node,
+            on_order,
+            duplicates: true,
+            tracer: None,
+            local: None,
+            inbox,
+            post,
+        })
     }
 
     /// Does `work`, and then says what was seen and done.
@@ -153,7 +171,7 @@ impl Session {
     pub fn await_stop(&self) {
         while let Some(received) = self.next_signal().filter(|received| !received.asks_to_stop()) {
             if received.signal == Signal::SIGCHLD {
-                sandbox::reap().for_each(drop);
+                self.reap();
             }
         }
         self.orchestrator.calm();
@@ -162,7 +180,7 @@ impl Session {
     pub fn spawn(&self, arguments: &[OsString]) -> Result<Pid> {
         let mut command = Command::new(&arguments[0]);
         command.args(&arguments[1..]);
-        self.start_here(command)
+        self.start_here(command, Some(&self.node))
     }
 
     /// Passes signals on to `child` until it ends, releases everything, and returns its exit code.
@@ -172,7 +190,7 @@ impl Session {
                 if received.is_relayed() {
                     kill(child, received.signal)?;
                 }
-            } else if let Some((_, status)) = sandbox::reap().find(|(process, _)| *process == child) {
+            } else if let Some((_, status)) = self.reap().into_iter().find(|(process, _)| *process == child) {
                 self.orchestrator.calm();
                 return Ok(sandbox::exit_code(status));
             }
@@ -192,7 +210,7 @@ impl Session {
                 Message::Order(Order::Shell { script, origin }) => {
                     let mut command = Launcher::shell_action(&script, origin);
                     command.stdin(Stdio::null());
-                    if let Err(error) = self.start_here(command) {
+                    if let Err(error) = self.start_here(command, None) {
                         log::warn!("a rule's shell command did not start: {error:#}");
                     }
                 }
@@ -205,7 +223,17 @@ impl Session {
         }
     }
 
-    fn start_here(&self, command: Command) -> Result<Pid> {
-        self.launcher.spawn(command, &std::env::current_dir().context("the working directory is gone")?, None)
+    /// Only a command with a `node` is disturbed by the tracer.
+    fn start_here(&self, command: Command, node: Option<&str>) -> Result<Pid> {
+        let folder = std::env::current_dir().context("the working directory is gone")?;
+        let spawn = |command| self.launcher.spawn(command, &folder, None);
+        match &self.tracer {
+            Some(tracer) => tracer.spawn(node, command, spawn),
+            None => spawn(command),
+        }
+    }
+
+    fn reap(&self) -> Vec<(Pid, ExitStatus)> {
+        self.tracer.as_ref().map_or_else(|| sandbox::reap().collect(), Tracer::reap)
     }
 }

@@ -14,7 +14,7 @@ use crate::node::{CLIENT, Instance, MAIN, Node};
 use crate::toml_file;
 
 /// A change to the keys that failure files hold raises it, and keeps older ones readable.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 const FILE_NAME: &str = "nmz.toml";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use history::Verdict;
-use orchestrator_core::policy::Choice;
+use orchestrator_core::policy::{Choice, Plan};
 use orchestrator_core::{Dice, Layer, ThreadPolicy};
 use parking_lot::{Mutex, RwLock};
 use sandbox::privileges::{self, Ability};
@@ -107,7 +107,6 @@ fn abilities(scenario: &Scenario) -> Vec<Ability> {
         (Ability::Namespaces, true),
         (Ability::Files, scenario.inspects(Layer::Fs)),
         (Ability::Network, !scenario.host_network),
-        (Ability::Threads, scenario.inspects(Layer::Proc)),
     ];
     needed.into_iter().filter_map(|(ability, needed)| needed.then_some(ability)).collect()
 }
@@ -125,6 +124,7 @@ impl Campaign<'_> {
             teaches: false,
             captures: false,
             is_proven: false,
+            study: None,
         });
         if let Some(reason) = outcome.verdict.as_ref().and_then(Verdict::reason) {
             let output = outcome.witness().map(|log| log.text).unwrap_or_default();
@@ -136,7 +136,7 @@ impl Campaign<'_> {
     /// Runs undisturbed until a run passes, and returns that run.
     fn baseline(&self) -> Result<Option<Outcome>> {
         for tries in 1..=TRIES_UNDISTURBED {
-            let job = Job { teaches: true, ..self.next_job(Choice::Dumb, false) };
+            let job = Job { teaches: true, ..self.next_job(Choice::Dumb, false).0 };
             let outcome = self.runner.perform(&job);
             self.ledger.lock().record(&job, false, &outcome)?;
             match outcome.verdict {
@@ -191,19 +191,15 @@ impl Campaign<'_> {
         let turnstile = Mutex::new(());
         let worker = || -> Result<()> {
             loop {
-                let job = {
-                    let _turn = turnstile.lock();
-                    if self.is_over() || self.agenda.lock().0 >= limit.min(self.options.runs) {
-                        return Ok(());
-                    }
-                    self.next_job(policy, disturbed)
-                };
-                let outcome = if jobs > 1 && self.runs_can_collide() {
-                    self.perform_warily(&job)
-                } else {
-                    self.runner.perform(&job)
-                };
-                self.agenda.lock().1.iter_mut().for_each(|agenda| agenda.observe(&outcome));
+                let turn = turnstile.lock();
+                if self.is_over() || self.agenda.lock().0 >= limit.min(self.options.runs) {
+                    return Ok(());
+                }
+                let (job, plan) = self.next_job(policy, disturbed);
+                let turn = self.agenda.lock().1.as_ref().is_some_and(Agenda::awaits_study).then_some(turn);
+                let outcome = self.perform(&job, jobs > 1 && self.runs_can_collide());
+                self.agenda.lock().1.iter_mut().for_each(|agenda| agenda.observe(plan.as_ref(), &outcome));
+                drop(turn);
                 let mut ledger = self.ledger.lock();
                 // Only the first failure counts, unless all are wanted.
                 if self.options.keep_going || ledger.summary.runs() == ledger.summary.passed {
@@ -232,7 +228,7 @@ impl Campaign<'_> {
             || (!self.options.keep_going && ledger.summary.runs() > ledger.summary.passed)
     }
 
-    fn next_job(&self, policy: Choice, disturbed: bool) -> Job {
+    fn next_job(&self, policy: Choice, disturbed: bool) -> (Job, Option<Plan>) {
         let (started, agenda) = &mut *self.agenda.lock();
         *started += 1;
         let seed = match self.options.mode {
@@ -246,30 +242,38 @@ impl Campaign<'_> {
             teaches: false,
             captures: self.options.captures,
             is_proven: agenda.is_some(),
+            study: None,
         };
         if !disturbed {
             job.scenario.rules.clear();
-        } else if let Some(agenda) = agenda {
-            agenda.plan(&mut job);
         }
-        job
+        let plan = agenda.as_mut().filter(|_| disturbed).and_then(|agenda| agenda.plan(&mut job));
+        (job, plan)
+    }
+
+    /// A study changes the program's code and pace, so only a run without one can fail.
+    fn perform(&self, job: &Job, has_company: bool) -> Outcome {
+        let plain = |job: &Job| if has_company { self.perform_warily(job) } else { self.runner.perform(job) };
+        if job.study.is_none() {
+            return plain(job);
+        }
+        let studied = self.take_floor(job, self.one_at_a_time.load(Ordering::Relaxed));
+        if !studied.failed() {
+            return studied;
+        }
+        Outcome { lesson: studied.lesson, ..plain(&Job { study: None, ..job.clone() }) }
+    }
+
+    fn take_floor(&self, job: &Job, alone: bool) -> Outcome {
+        let _floor = (alone.then(|| self.floor.write()), (!alone).then(|| self.floor.read()));
+        self.runner.perform(job)
     }
 
     /// Performs a job beside others, but believes a failure only if it also happens alone.
     fn perform_warily(&self, job: &Job) -> Outcome {
-        let alone = || {
-            let _floor = self.floor.write();
-            self.runner.perform(job)
-        };
-        let in_company = {
-            let floor = self.floor.read();
-            if self.one_at_a_time.load(Ordering::Relaxed) {
-                drop(floor);
-                return alone();
-            }
-            self.runner.perform(job)
-        };
-        if !in_company.failed() {
+        let was_alone = self.one_at_a_time.load(Ordering::Relaxed);
+        let in_company = self.take_floor(job, was_alone);
+        if was_alone || !in_company.failed() {
             return in_company;
         }
 

@@ -1,5 +1,6 @@
 //! `sched_getattr` and `sched_setattr`, which nix lacks.
 
+use caps::{CapSet, Capability};
 use nix::errno::Errno;
 use orchestrator_core::Scheduling;
 
@@ -9,6 +10,11 @@ const SHORTEST_RUNTIME: u64 = 1024;
 /// When a sleeping thread leaves SCHED_DEADLINE, the kernel keeps its bandwidth booked, machine-wide
 /// and for good. So the thread is first given this one, which rounds to no bandwidth at all.
 const EMPTY_RESERVATION: [u64; 3] = [SHORTEST_RUNTIME, 2_000_000_000, 2_000_000_000];
+
+/// Without CAP_SYS_NICE there are no real-time priorities, and a nice value once raised stays so.
+pub fn may_reschedule() -> bool {
+    caps::has_cap(None, CapSet::Effective, Capability::CAP_SYS_NICE).unwrap_or(false)
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Attributes {
@@ -45,6 +51,15 @@ impl Attributes {
     /// Children do not inherit it: they would be real-time before any scan had seen them.
     pub fn real_time(policy: i32, priority: u32) -> Self {
         Self { policy, priority, flags: RESET_ON_FORK, ..Self::default() }
+    }
+
+    /// For a thread that gets the core only when no ordinary one wants it.
+    pub fn idle() -> Self {
+        Self { policy: libc::SCHED_IDLE, ..Self::default() }
+    }
+
+    pub fn with_nice_of(self, other: Self) -> Self {
+        Self { nice: other.nice, ..self }
     }
 
     /// Whether the thread can keep a core from all ordinary threads for good.

@@ -1,12 +1,14 @@
-//! Reports the threads of a process tree as an event, again and again, and schedules them as the
-//! orchestrator answers.
+//! Holds and reschedules the threads of a process tree.
 //!
-//! Each answer lasts only until the next scan, and all is put back at the end.
+//! The [`Tracer`] follows each thread from its birth through ptrace. The [`Scanner`] finds threads in
+//! /proc, which needs no permission to trace, and reschedules them as a set.
 
 mod attributes;
-mod inspector;
-mod threads;
-mod tree;
+mod code;
+mod scan;
+mod setting;
+mod trace;
 
-pub use inspector::{Config, Inspector};
-pub use tree::{find, own_children};
+pub use scan::tree::{find, own_children};
+pub use scan::{Config, Scanner};
+pub use trace::{Deadlock, Findings, Tracer, lacks};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::words::named_enum;
-use crate::{Layer, Op, Protocol, Scheduling, ThreadPolicy, Ticket, duration};
+use crate::{Layer, Op, Protocol, Ranking, Scheduling, ThreadPolicy, Ticket, duration};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -33,6 +33,8 @@ pub enum Action {
     Shell(String),
     /// Only counts the event, and leaves it to later rules and the policy.
     Nothing,
+    /// Puts the thread behind all others.
+    Demote,
 }
 
 impl Action {
@@ -54,7 +56,7 @@ impl Action {
         let layer = op.layer();
         match self {
             Self::Accept | Self::Shell(_) | Self::Nothing => true,
-            Self::Hold(_) => matches!(layer, Layer::Fs | Layer::Net | Layer::App),
+            Self::Hold(_) => matches!(layer, Layer::Fs | Layer::Net | Layer::App) || op.stops_thread(),
             Self::IoError | Self::Fail(FileError::Io) => {
                 layer == Layer::Fs && !matches!(op, Op::Release | Op::Sync)
             }
@@ -62,7 +64,9 @@ impl Action {
             Self::Fail(FileError::ReadOnly) => op.changes_disk(),
             Self::ShortWrite => op == Op::Write,
             Self::Drop | Self::Duplicate | Self::Reset => layer == Layer::Net,
-            Self::Schedule(_) => layer == Layer::Proc,
+            Self::Schedule(policy) if policy.ranks() => matches!(op, Op::Exec | Op::Tick),
+            Self::Schedule(_) => op == Op::Threads,
+            Self::Demote => op.stops_thread(),
             strike => strike.strikes(),
         }
     }
@@ -138,4 +142,7 @@ pub enum Outcome {
     ReportDone(Ticket),
     Duplicate,
     Reset,
+    /// The threads of the process, and those that it starts, run strictly by priority.
+    Rank(Ranking),
+    Demote,
 }

@@ -59,6 +59,18 @@ named_enum! {
         Sync = "sync",
         /// The workload has ended.
         End = "end",
+        /// A process begins a program.
+        Exec = "exec",
+        /// A thread has made another thread or a process.
+        Spawn = "spawn",
+        Start = "start",
+        Exit = "exit",
+        /// A thread arrives at a place in its code.
+        Reach = "reach",
+        /// A thread or process has run since it was last looked at.
+        Tick = "tick",
+        /// No thread can go on, except those that are held.
+        Idle = "idle",
     }
 }
 
@@ -96,7 +108,7 @@ impl Op {
             | Symlink | Unlink | Mkdir | Rmdir | Opendir | Lookup | Getattr | Readlink | Readdir | Lseek
             | Statfs | Getxattr | Listxattr | Setxattr | Removexattr | Release | Sync => Layer::Fs,
             Connect | Accept | Send | Close | Reset => Layer::Net,
-            Threads => Layer::Proc,
+            Threads | Exec | Spawn | Start | Exit | Reach | Tick | Idle => Layer::Proc,
             Call | Return => Layer::App,
             Log | End => Layer::Log,
         }
@@ -110,6 +122,16 @@ impl Op {
             self,
             Lookup | Getattr | Readlink | Readdir | Lseek | Statfs | Getxattr | Listxattr | Release | End
         )
+    }
+
+    /// Whether it comes of nmz's looking, and not of the program's doing.
+    pub(crate) fn is_look(self) -> bool {
+        matches!(self, Self::Threads | Self::Tick | Self::Idle)
+    }
+
+    /// Whether a thread waits for the answer.
+    pub fn stops_thread(self) -> bool {
+        self.layer() == Layer::Proc && !matches!(self, Self::Threads | Self::Idle)
     }
 
     pub(crate) fn takes_space(self) -> bool {
@@ -177,6 +199,9 @@ pub enum Detail<'a> {
     /// No new event: an earlier one has happened, as [`Outcome::ReportDone`](crate::Outcome) asked to be told.
     Done {
         ticket: Ticket,
+    },
+    Thread {
+        name: &'a str,
     },
 }
 

@@ -26,6 +26,7 @@ mod socket;
 mod spin;
 mod strike;
 mod threads;
+pub mod trace;
 mod trigger;
 pub mod words;
 
@@ -45,5 +46,5 @@ pub use scheduler::{Decision, Phase, Scheduler};
 pub use socket::{Remote, Server};
 pub use spin::Spinner;
 pub use strike::{Blow, Group, Names, Partition, Span, Strike, Way};
-pub use threads::{Scheduling, ThreadPolicy};
+pub use threads::{Ranking, Scheduling, ThreadPolicy};
 pub use trigger::Trigger;

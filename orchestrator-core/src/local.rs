@@ -1,5 +1,6 @@
 //! The scheduler with a real clock, in this process.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -135,6 +136,14 @@ impl Orchestrator for Local {
 
     fn watches(&self, node: &str, op: Op, target: &str) -> bool {
         self.shared.state.lock().scheduler.watches(node, op, target)
+    }
+
+    fn places(&self) -> BTreeSet<String> {
+        self.shared.state.lock().scheduler.places()
+    }
+
+    fn awaits(&self, event: &Event<'_>) -> bool {
+        self.shared.state.lock().scheduler.awaits(event)
     }
 
     fn calm(&self) {

@@ -1,5 +1,7 @@
 //! What an inspector sees of the core, in its own process or behind the socket.
 
+use std::collections::BTreeSet;
+
 use parking_lot::MappedMutexGuard;
 use rustc_hash::FxHashMap;
 
@@ -11,6 +13,16 @@ pub trait Orchestrator: Send + Sync {
 
     /// Whether such events could ever be acted on. If not, an inspector may save itself seeing them.
     fn watches(&self, _node: &str, _op: Op, _target: &str) -> bool {
+        true
+    }
+
+    /// The places in the code that rules name. Only there is [`Op::Reach`] an event.
+    fn places(&self) -> BTreeSet<String> {
+        BTreeSet::new()
+    }
+
+    /// Whether a rule still waits for such an event in this phase of the run.
+    fn awaits(&self, _event: &Event<'_>) -> bool {
         true
     }
 

@@ -66,7 +66,7 @@ impl Tally {
             Outcome::Fail(_) | Outcome::Short | Outcome::Drop | Outcome::Duplicate | Outcome::Reset => {
                 self.failed += 1
             }
-            Outcome::Schedule(_) => self.rescheduled += 1,
+            Outcome::Schedule(_) | Outcome::Rank(_) | Outcome::Demote => self.rescheduled += 1,
         }
     }
 }
@@ -90,7 +90,7 @@ impl fmt::Display for Tally {
         let nouns = [
             (Layer::Fs, "file operation"),
             (Layer::Net, "packet"),
-            (Layer::Proc, "thread scan"),
+            (Layer::Proc, "thread event"),
             (Layer::App, "call"),
         ];
         let seen: Vec<String> = (nouns.into_iter().filter(|(layer, _)| self.events(*layer) > 0))

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::duration::Written;
-use crate::{Action, Blow, Crash, Keep, Names, Span, Strike, Trigger, Way};
+use crate::{Action, Blow, Crash, Keep, Names, Op, Span, Strike, Trigger, Way};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(remote = "Self", deny_unknown_fields, expecting = "a rule: a table with `when` and `do`")]
@@ -98,6 +98,13 @@ impl Rule {
         [&self.when].into_iter().chain(&self.until).chain(self.when.while_held.as_deref())
     }
 
+    /// Lets `describe` put each place that it names in other words.
+    pub fn reword_places(&mut self, describe: impl Fn(&str) -> Option<String>) {
+        for trigger in [&mut self.when].into_iter().chain(&mut self.until) {
+            trigger.target = trigger.place().and_then(&describe).or(trigger.target.take());
+        }
+    }
+
     pub fn looks_at_unsynced(&self) -> bool {
         self.triggers().any(|trigger| trigger.while_unsynced.is_some())
     }
@@ -112,13 +119,14 @@ impl Rule {
             (
                 self.triggers().any(|trigger| trigger.ops().next().is_none()),
                 "no event can match: `path` and `done` go with file operations, `to`, `port` and `protocol` \
-                 with packets, `caller` with either, and `log` with log lines",
+                 with packets, `caller` with those and threads, and `log` with log lines",
             ),
             (
                 !when.ops().any(|op| action.applies_to(op)),
-                "`do` does not fit `when`: `hold` takes file operations and packets, `io-error` file \
+                "`do` does not fit `when`: `hold` takes file operations, packets and threads, `io-error` file \
                  operations, `fail` those that can return its error, `short-write` writes, `drop`, \
-                 `duplicate` and `reset` packets, and `schedule` op = \"threads\"",
+                 `duplicate` and `reset` packets, `demote` threads, and `schedule` op = \"threads\", or for \
+                 pct op = \"exec\" or \"tick\"",
             ),
             (
                 when.alarm().is_some() && action.decides() && !strikes,
@@ -153,6 +161,10 @@ impl Rule {
             (
                 when.while_held.as_ref().is_some_and(|held| held.alarm().is_some()),
                 "`while_held` needs an event, and `after` by itself is a moment",
+            ),
+            (
+                self.triggers().any(|trigger| trigger.op == Some(Op::Reach) && trigger.target.is_none()),
+                "op = \"reach\" needs a place, such as target = \"queue.c:42\" or target = \"push\"",
             ),
             (self.keep.is_some() && *action != Action::PowerLoss, "`keep` needs do = \"power-loss\""),
         ];

@@ -1,13 +1,13 @@
 //! Finds the rules that an event sets off, without trying every rule on every event.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::event::class_hash;
 use crate::holds::Holds;
-use crate::{Class, Event, Fired, Glob, Key, Rule, Ticket, Trigger};
+use crate::{Action, Class, Event, Fired, Glob, Key, Op, Rule, Ticket, Trigger};
 
 /// Tells whether a node has changes that are not yet durable at such a path.
 pub(crate) type UnsyncedProbe = Box<dyn Fn(&str, &Glob) -> bool + Send>;
@@ -88,7 +88,9 @@ impl Rulebook {
         for (index, rule) in rules.iter().enumerate() {
             for part in [Part::When, Part::Until, Part::WhileHeld] {
                 let (Some(trigger), watch) = (part.of(rule), Watch { rule: index, part }) else { continue };
-                match (trigger.key().filter(|_| part == Part::When), trigger.alarm()) {
+                // Only a watch tells when it has had its last event, and then a place need cost no more.
+                let key = trigger.key().filter(|_| part == Part::When && trigger.place().is_none());
+                match (key, trigger.alarm()) {
                     (Some(key), _) => by_key.entry(key).or_default().push(index),
                     (_, Some(time)) => alarms.push((time, watch)),
                     _ => watches.push(watch),
@@ -137,6 +139,29 @@ impl Rulebook {
     pub fn concerns(&self, class: &Class) -> bool {
         self.keyed_classes.contains(&class_hash(class.boot, &class.node, class.op, &class.target))
             || !self.watches_for(class).is_empty()
+    }
+
+    /// Whether a trigger could still select such an event.
+    pub fn awaits(&self, class: &Class, event: &Event<'_>) -> bool {
+        self.watches_for(class).into_iter().any(|watch| {
+            let matched = self.entries[watch.rule].matched[watch.part as usize];
+            self.trigger(watch).is_some_and(|trigger| {
+                matched < *trigger.occurrences().end() && trigger.matches_detail(event)
+            })
+        })
+    }
+
+    pub fn places(&self) -> BTreeSet<String> {
+        let triggers = self.entries.iter().flat_map(|entry| entry.rule.triggers());
+        triggers.filter_map(Trigger::place).map(str::to_owned).collect()
+    }
+
+    /// The threads that wait for an `until`.
+    pub fn waiting_threads(&self) -> impl Iterator<Item = Ticket> {
+        let entries = self.entries.iter().filter(|entry| {
+            matches!(entry.rule.action, Action::Hold(_)) && entry.rule.when.op.is_some_and(Op::stops_thread)
+        });
+        entries.flat_map(|entry| entry.waiting.iter().copied())
     }
 
     /// The triggers worth trying on events of `class`. The caller keeps the answer.

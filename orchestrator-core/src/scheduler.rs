@@ -1,7 +1,7 @@
 //! The one place where events are decided. The caller supplies the time, as a [`Duration`] since
 //! any fixed start, and must never let it run backwards.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -12,8 +12,8 @@ use crate::holds::{Holds, NEVER};
 use crate::policy::Moment;
 use crate::rulebook::{Rulebook, Watch};
 use crate::{
-    Action, Class, Detail, Dice, Event, FileError, Glob, Key, Layer, Op, Order, Outcome, Policy, Report,
-    Rule, Seen, Span, Strike, Tally, Ticket, Trigger,
+    Action, Class, Detail, Dice, Event, FileError, Glob, Key, Layer, Op, Order, Outcome, Policy, Ranking,
+    Report, Rule, Seen, Span, Strike, Tally, ThreadPolicy, Ticket, Trigger,
 };
 
 /// An inspector does not report when an event is done, so one that was waited for gets this long
@@ -65,6 +65,7 @@ pub struct Scheduler {
     freeze: Freeze,
     /// The thread sets that are not on their own scheduling, by class.
     rescheduled: FxHashSet<u64>,
+    ranked_until: Duration,
     orders: VecDeque<Order>,
     /// The rule to apply when each of these operations is done, and the rules that observe it.
     deferred: FxHashMap<Ticket, (usize, Vec<usize>)>,
@@ -94,6 +95,7 @@ impl Scheduler {
             outages: FxHashSet::default(),
             freeze: Freeze::default(),
             rescheduled: FxHashSet::default(),
+            ranked_until: Duration::ZERO,
             orders: VecDeque::new(),
             deferred: FxHashMap::default(),
             learning: false,
@@ -125,8 +127,17 @@ impl Scheduler {
     pub fn watches(&self, node: &str, op: Op, target: &str) -> bool {
         let class = |boot| Class { boot, node: node.to_owned(), op, target: target.to_owned() };
         self.learning
-            || self.policy.disturbs(op.layer())
+            || self.policy.disturbs(op)
             || [true, false].into_iter().any(|boot| self.rulebook.concerns(&class(boot)))
+    }
+
+    /// See [`Orchestrator::awaits`](crate::Orchestrator::awaits).
+    pub fn awaits(&self, event: &Event<'_>) -> bool {
+        self.phase != Phase::Quiet && self.rulebook.awaits(&event.class(self.phase == Phase::Boot), event)
+    }
+
+    pub fn places(&self) -> BTreeSet<String> {
+        self.rulebook.places()
     }
 
     pub fn seed(&self) -> u64 {
@@ -148,7 +159,7 @@ impl Scheduler {
         if let Detail::Done { ticket } = event.detail {
             return self.decide_done(event, ticket);
         }
-        if event.op != Op::Threads {
+        if !event.op.is_look() {
             self.last_activity = now;
         }
         let boot = self.phase == Phase::Boot;
@@ -194,7 +205,13 @@ impl Scheduler {
             Action::Hold(time) if deferred.is_none() => now + time,
             _ => now,
         };
-        self.end_waits(&hits.awaited_by, happens_at + HEAD_START);
+        if event.op == Op::Idle {
+            // Waiting is in vain. Only one goes on, since it may do what the others wait for.
+            let first = self.holds.earliest(self.rulebook.waiting_threads());
+            first.into_iter().for_each(|ticket| self.holds.hasten(ticket, now));
+        } else {
+            self.end_waits(&hits.awaited_by, happens_at + HEAD_START);
+        }
         if let Some(index) = deferred {
             self.order_strikes(further_strikes, event.node);
             let ticket = self.holds.new_ticket();
@@ -247,6 +264,12 @@ impl Scheduler {
                 let dice = &mut Dice::for_event(!self.seed, key);
                 Outcome::Schedule(policy.assign(threads.into(), millicores, dice))
             }
+            (Action::Schedule(policy), _) => {
+                self.ranked_until = self.now + Ranking::LONGEST;
+                let seed = Dice::for_event(!self.seed, key).roll();
+                Outcome::Rank(Ranking { seed, is_wide: policy == ThreadPolicy::PctWide })
+            }
+            (Action::Demote, _) => Outcome::Demote,
             (action, _) => {
                 if let Action::Shell(command) = action {
                     self.orders
@@ -371,16 +394,16 @@ impl Scheduler {
         self.disturbed
     }
 
-    /// How long there has been no event but thread scans, and no deadline to wait for.
+    /// How long there has been no event of the program's own, and no deadline to wait for.
     pub fn idle(&mut self, now: Duration) -> Duration {
         self.advance(now);
         now - self.last_activity
     }
 
     fn advance(&mut self, now: Duration) {
-        if self.holds.first().is_some() || !self.rescheduled.is_empty() {
-            self.disturbed += now - self.now;
-        }
+        let is_disturbed = self.holds.first().is_some() || !self.rescheduled.is_empty();
+        self.disturbed +=
+            if is_disturbed { now } else { self.ranked_until.min(now) }.saturating_sub(self.now);
         if self.next_deadline().is_some() {
             self.last_activity = now;
         }

@@ -26,6 +26,7 @@ impl Display for Rule {
             (Action::Drop, _) => write!(f, "drop {when}"),
             (Action::Duplicate, _) => write!(f, "duplicate {when}"),
             (Action::Reset, _) => write!(f, "reset the connection at {when}"),
+            (Action::Demote, _) => write!(f, "put the thread behind all others at {when}"),
             (Action::Schedule(policy), _) => write!(f, "reschedule ({policy}) at {when}"),
             (Action::Shell(command), _) => write!(f, "run `{command}` at {when}"),
             _ => write!(f, "count {when}"),
@@ -81,7 +82,11 @@ impl Display for Trigger {
             let node = self.node.as_ref().map(|node| format!(" for {node}")).unwrap_or_default();
             return write!(f, "the workload's end{node}");
         }
+        if self.op == Some(Op::Idle) {
+            return f.write_str("no other thread can go on");
+        }
         let noun = match self.op {
+            Some(Op::Reach) => "arrival",
             Some(Op::Threads) => "thread scan",
             Some(Op::Log) => "log line",
             Some(op) => op.name(),
@@ -89,6 +94,7 @@ impl Display for Trigger {
             None => "event",
         };
         let owner = self.node.as_ref().map_or("the".to_owned(), |node| format!("{node}'s"));
+        let is_thread = self.op.is_some_and(Op::stops_thread);
         let mut sender = None;
         match self.occurrences().into_inner() {
             (1, u64::MAX) => {
@@ -101,6 +107,7 @@ impl Display for Trigger {
 
         let preposition = match self.op {
             Some(op) if op == Op::Write || op.layer() == Layer::Net => "to",
+            Some(Op::Reach) => "at",
             Some(_) => "of",
             None => "on",
         };
@@ -108,7 +115,10 @@ impl Display for Trigger {
             ("by", sender.map(|node| node.to_string())),
             (preposition, self.target.clone().filter(|target| !target.is_empty())),
             (preposition, self.path.as_ref().map(|path| path.to_string())),
-            ("from", self.caller.as_ref().map(|caller| caller.to_string())),
+            (
+                if is_thread { "in thread" } else { "from" },
+                self.caller.as_ref().map(|caller| caller.to_string()),
+            ),
             ("to", self.to.as_ref().map(|to| to.to_string())),
             ("on port", self.port.map(|port| port.to_string())),
             ("over", self.protocol.map(|protocol| protocol.name().to_uppercase())),

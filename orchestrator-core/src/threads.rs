@@ -1,8 +1,9 @@
-//! Namazu's three ways to schedule a set of threads.
+//! Ways to schedule threads: Namazu's three, and strict priorities.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Dice;
 use crate::words::named_enum;
@@ -15,6 +16,27 @@ named_enum! {
         Extreme = "extreme",
         /// Threads get random shares of the CPU through SCHED_DEADLINE.
         Dirichlet = "dirichlet",
+        /// Threads get random priorities at birth, and share one core.
+        Pct = "pct",
+        /// The same on all cores but one.
+        PctWide = "pct-wide",
+    }
+}
+
+/// The priorities of PCT (Burckhardt et al., ASPLOS 2010). Its change points are [`Demote`](crate::Action).
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ranking {
+    pub seed: u64,
+    pub is_wide: bool,
+}
+
+impl Ranking {
+    /// After this long the kernel schedules as usual, so that a long program keeps its cores.
+    pub const LONGEST: Duration = Duration::from_secs(1);
+
+    /// Below `levels`, and the same for a thread of this name whenever it is born.
+    pub fn level(self, thread: &str, levels: u32) -> u32 {
+        Dice::new(xxh3_64_with_seed(thread.as_bytes(), self.seed)).below(levels.into()) as u32
     }
 }
 
@@ -46,6 +68,11 @@ const LONGEST_RUNTIME: Duration = Duration::from_micros(900);
 const EVEN_PART: f64 = 0.25;
 
 impl ThreadPolicy {
+    /// Whether it takes threads at birth, and not as a set.
+    pub fn ranks(self) -> bool {
+        matches!(self, Self::Pct | Self::PctWide)
+    }
+
     pub(crate) fn assign(self, threads: usize, millicores: u32, dice: &mut Dice) -> Vec<Scheduling> {
         match self {
             Self::Mild => {
@@ -53,6 +80,7 @@ impl ThreadPolicy {
             }
             Self::Extreme => extreme(threads, dice),
             Self::Dirichlet => dirichlet(threads, f64::from(millicores) / 1000.0, dice),
+            Self::Pct | Self::PctWide => vec![Scheduling::Own; threads],
         }
     }
 }

@@ -56,6 +56,11 @@ impl Trigger {
         Self { nth: NonZeroU64::new(nth), ..Self::every(class) }
     }
 
+    /// The place in the code that it is about.
+    pub(crate) fn place(&self) -> Option<&str> {
+        self.target.as_deref().filter(|_| self.op == Some(Op::Reach))
+    }
+
     /// The one event that this trigger names in full, if it does.
     pub(crate) fn key(&self) -> Option<Key> {
         let (node, target) = (self.node.as_ref()?.literal()?, self.target.clone()?);
@@ -104,6 +109,7 @@ impl Trigger {
                     && (self.port.is_none() || self.port == port)
             }
             Detail::Log { line } => self.log.as_ref().is_none_or(|pattern| pattern.is_match(line)),
+            Detail::Thread { name } => self.caller.as_ref().is_none_or(|glob| glob.matches(name)),
             Detail::ThreadSet { .. } | Detail::Function | Detail::Done { .. } => true,
             Detail::End => self.log.is_none(),
         }
@@ -115,9 +121,9 @@ impl Trigger {
             (self.to.is_some() || self.port.is_some() || self.protocol.is_some()).then_some(Layer::Net),
             self.log.is_some().then_some(Layer::Log),
         ];
-        // A thread scan is nmz's own doing, and would be the next event of any node.
-        self.op.map_or(!op.is_minor() && op != Op::Threads, |named| named == op)
-            && (self.caller.is_none() || matches!(op.layer(), Layer::Fs | Layer::Net))
+        // Most thread events occur only because a rule names them, and would shift the counts of other rules.
+        self.op.map_or(!op.is_minor() && op.layer() != Layer::Proc, |named| named == op)
+            && (self.caller.is_none() || matches!(op.layer(), Layer::Fs | Layer::Net) || op.stops_thread())
             && !(self.done && op == Op::Sync)
             && demands.into_iter().flatten().all(|demand| demand == op.layer())
     }

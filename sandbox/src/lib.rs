@@ -1,6 +1,7 @@
 //! Where the program under test runs: namespaces that end with nmz, hosts and the links between
 //! them, and the user and privileges of each process.
 
+mod calls;
 pub mod connections;
 mod halt;
 mod launcher;
@@ -9,14 +10,13 @@ mod netlink;
 mod network;
 pub mod privileges;
 mod signals;
-mod sync_calls;
 mod user;
 mod worker;
 
+pub use calls::watch_calls;
 pub use halt::{Dying, halt, pause, resume, when_ended};
 pub use launcher::Launcher;
 pub use network::{Host, MOST_HOSTS, Router, in_network_of};
 pub use signals::{Received, Signals, reap};
-pub use sync_calls::watch_sync_calls;
 pub use user::Invoker;
 pub use worker::{Network, exit_code, guarded, isolated, isolated_anew};

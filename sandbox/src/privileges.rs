@@ -8,7 +8,6 @@ pub enum Ability {
     Namespaces,
     Files,
     Network,
-    Threads,
 }
 
 impl Ability {
@@ -22,7 +21,6 @@ impl Ability {
                 "to mount and serve a file system",
             ),
             Self::Network => (&[CAP_NET_ADMIN], "to set up networks and queue packets"),
-            Self::Threads => (&[CAP_SYS_NICE], "to change how threads are scheduled"),
         }
     }
 }

@@ -7,22 +7,22 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use inspector_fs::{Mount, Ownership};
 use inspector_net::Traffic;
+use inspector_proc::Tracer;
 use orchestrator_core::policy::Dumb;
-use orchestrator_core::{Layer, Local, Orchestrator, Scheduler, ThreadPolicy};
+use orchestrator_core::{Action, Layer, Local, Op, Orchestrator, Rule, Scheduler, ThreadPolicy, Trigger};
 use sandbox::privileges::{Ability, require};
 use sandbox::{Launcher, Network, Router};
 
 type Probe = fn() -> Result<()>;
 
 const NAMESPACES: &str = "private namespaces";
-const CHECKS: [(&str, Ability, Probe); 5] = [
-    ("files (FUSE)", Ability::Files, files),
-    ("packets (NFQUEUE)", Ability::Network, packets),
-    ("hosts (veth)", Ability::Network, || Router::new()?.add_host("probe").map(drop)),
-    ("threads: auto, mild", Ability::Threads, || threads(ThreadPolicy::Mild)),
-    ("threads: real-time", Ability::Threads, || {
-        threads(ThreadPolicy::Extreme).and(threads(ThreadPolicy::Dirichlet))
-    }),
+const CHECKS: [(&str, &[Ability], Probe); 6] = [
+    ("files (FUSE)", &[Ability::Files], files),
+    ("packets (NFQUEUE)", &[Ability::Network], packets),
+    ("hosts (veth)", &[Ability::Network], || Router::new()?.add_host("probe").map(drop)),
+    ("threads: mild", &[], || threads(ThreadPolicy::Mild)),
+    ("threads: real-time", &[], || threads(ThreadPolicy::Extreme).and(threads(ThreadPolicy::Dirichlet))),
+    ("threads: tracing and breakpoints", &[], tracing),
 ];
 
 /// Exits 1 if anything is missing.
@@ -34,8 +34,8 @@ pub fn execute() -> Result<u8> {
 
 fn examine(namespaces: &Result<()>) -> u8 {
     let mut healthy = print(NAMESPACES, namespaces);
-    for (name, ability, probe) in CHECKS {
-        let result = require(&[ability]).and_then(|()| {
+    for (name, abilities, probe) in CHECKS {
+        let result = require(abilities).and_then(|()| {
             ensure!(namespaces.is_ok(), "not tried without {NAMESPACES}");
             probe()
         });
@@ -103,8 +103,27 @@ fn threads(policy: ThreadPolicy) -> Result<()> {
     let config =
         inspector_proc::Config { node: String::new(), roots: Box::new(move || vec![waiter]), sharers: 1 };
     // The inspector makes its first scan even when it is stopped at once.
-    let refusals = inspector_proc::Inspector::start(config, core, || ())?.finish();
+    let refusals = inspector_proc::Scanner::start(config, core, || ())?.finish();
     drop(keep_waiting);
     ensure!(refusals.is_empty(), "{policy}: {}", refusals.join("; "));
+    Ok(())
+}
+
+fn tracing() -> Result<()> {
+    let when =
+        Trigger { op: Some(Op::Reach), target: Some("__libc_start_main".to_owned()), ..Trigger::default() };
+    let core = Arc::new(Local::start(
+        Scheduler::new(0, Box::new(Dumb), vec![Rule::new(when, Action::Nothing)]),
+        drop,
+    ));
+    let (tracer, launcher, (mut output, writer)) =
+        (Tracer::start(core.clone())?, Launcher::new()?, io::pipe()?);
+    let mut command = std::process::Command::new("true");
+    command.stdout(writer);
+    tracer.spawn(Some(""), command, |command| launcher.spawn(command, "/".as_ref(), None))?;
+    io::copy(&mut output, &mut io::sink())?;
+    let warnings = Vec::from_iter(tracer.finish(false).warnings);
+    ensure!(warnings.is_empty(), "{}", warnings.join("; "));
+    ensure!(core.report().rules[0].times > 0, "a hardware breakpoint did not fire");
     Ok(())
 }

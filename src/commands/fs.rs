@@ -10,15 +10,13 @@ use campaign::control::{self, Account, Demand, Request, Verb};
 use clap::{Args, Parser};
 use inspector_fs::{Config, Disk, Model, Mount, Ownership, Timing, unmount};
 use nix::errno::Errno;
-use orchestrator_core::{Blow, Crash, Order, Span, Strike};
+use orchestrator_core::{Blow, Crash, Layer, Order, Span, Strike};
 use sandbox::Network;
-use sandbox::privileges::Ability;
 
 use crate::lazyfs::Fifo;
 use crate::options::{InspectorOptions, one_of};
 use crate::session::{Scope, Session, inspect};
 
-const LAYER: (Ability, &str) = (Ability::Files, "fs");
 /// Unlike /tmp, it is on a disk.
 const SPILL_FOLDER: &str = "/var/tmp";
 const DEAF: &str = "this kernel does not tell a mount of sync(2) or syncfs(2), so they made nothing durable; \
@@ -69,12 +67,12 @@ pub struct DiskOptions {
 pub fn execute(arguments: Arguments) -> Result<u8> {
     match arguments {
         Arguments::Run { dir, command, disk, options } => {
-            inspect(options, LAYER, Scope::Private(Network::Host), |session| {
+            inspect(options, Layer::Fs, Scope::Private(Network::Host), |session| {
                 run(session, &dir, &disk, &command)
             })
         }
         Arguments::Mount { backing, mountpoint, fifo, disk, options } => {
-            let result = inspect(options, LAYER, Scope::Host, |session| {
+            let result = inspect(options, Layer::Fs, Scope::Host, |session| {
                 let fifo = fifo.map(|path| Fifo::open(&path, &session.launcher)).transpose()?;
                 serve(session, (&backing, &mountpoint), &disk, fifo.as_ref())
             });
@@ -166,11 +164,11 @@ fn mount(
 fn run(session: &mut Session, dir: &Path, options: &DiskOptions, command: &[OsString]) -> Result<u8> {
     let mount = Rc::new(mount(session, (dir, dir), options)?.0);
     let (disk, gate) = (Arc::clone(mount.disk()), mount.sync_gate());
-    let watching = sandbox::watch_sync_calls(move |caller| {
+    let on_sync = move |caller: Option<i32>| {
         caller.into_iter().for_each(&gate);
         disk.sync();
-    });
-    if let Err(cause) = watching {
+    };
+    if let Err(cause) = sandbox::watch_calls(on_sync, |_, _| false) {
         mount.disk().hinder(&cause);
     }
     let switch = Switch::new(session, &mount);

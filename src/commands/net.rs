@@ -7,14 +7,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use inspector_net::{Config, Inspector, Links, Traffic};
-use orchestrator_core::{Blow, Names, Order, Partition, Strike};
+use orchestrator_core::{Blow, Layer, Names, Order, Partition, Strike};
 use sandbox::privileges::{self, Ability};
 use sandbox::{Invoker, Network};
 
 use crate::options::InspectorOptions;
 use crate::session::{Scope, Session, inspect};
-
-const LAYER: (Ability, &str) = (Ability::Network, "net");
 
 /// Holds, drops and partitions packets
 #[derive(Parser)]
@@ -99,7 +97,7 @@ fn serve(
     traffic: Traffic,
     work: impl FnOnce(&Session) -> Result<u8>,
 ) -> Result<u8> {
-    inspect(inspector, LAYER, scope, |session| {
+    inspect(inspector, Layer::Net, scope, |session| {
         let create =
             |path: PathBuf| Invoker::create(&path).with_context(|| format!("cannot make {}", path.display()));
         let capture: Option<File> = pcap.map(create).transpose()?;

@@ -11,11 +11,13 @@ mod stage;
 mod supervisor;
 mod survey;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::time::Duration;
 
 use history::Verdict;
-use orchestrator_core::policy::{Choice, Site};
+use orchestrator_core::policy::{Choice, Lesson, Site};
+use orchestrator_core::trace::Study;
 use orchestrator_core::{Fired, Report};
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +42,7 @@ pub(crate) struct Job {
     pub captures: bool,
     /// An undisturbed run has shown that the scenario works.
     pub is_proven: bool,
+    pub study: Option<Study>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -57,6 +60,12 @@ pub(crate) struct Outcome {
     pub warnings: Vec<String>,
     /// The processes of a bare command that served others.
     pub servers: Vec<String>,
+    /// Those whose code could be studied.
+    pub programs: Vec<String>,
+    /// What the job's study found.
+    pub lesson: Option<Lesson>,
+    /// The places that rules name by address, in words.
+    pub places: BTreeMap<String, String>,
     pub length: Duration,
     pub workload_length: Duration,
     pub cpu: Duration,
@@ -88,7 +97,10 @@ impl Outcome {
     /// Everything that disturbed the run, as rules.
     pub fn fired(&self) -> Vec<Fired> {
         let given = self.report.rules.iter().filter(|fired| fired.times > 0).cloned();
-        given.chain(self.report.decisions.iter().map(|rule| Fired { rule: rule.clone(), times: 1 })).collect()
+        let decided = self.report.decisions.iter().map(|rule| Fired { rule: rule.clone(), times: 1 });
+        let mut fired: Vec<Fired> = given.chain(decided).collect();
+        fired.iter_mut().for_each(|fired| fired.rule.reword_places(|place| self.places.get(place).cloned()));
+        fired
     }
 
     pub fn witness(&self) -> Option<Log> {

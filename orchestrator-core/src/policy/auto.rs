@@ -9,7 +9,7 @@
 use std::time::Duration;
 
 use super::{Moment, Policy};
-use crate::{Action, Event, Layer, ThreadPolicy};
+use crate::{Action, Event, Op, ThreadPolicy};
 
 const FIRST_OCCURRENCE_CHANCE: f64 = 0.5;
 const SHORTEST_HOLD: Duration = Duration::from_millis(1);
@@ -24,10 +24,10 @@ pub struct Auto {
 
 impl Policy for Auto {
     fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action {
-        match event.op.layer() {
-            Layer::Proc => return Action::Schedule(ThreadPolicy::Mild),
-            Layer::Log => return Action::Accept,
-            Layer::Fs | Layer::Net | Layer::App => {}
+        match event.op {
+            Op::Threads => return Action::Schedule(ThreadPolicy::Mild),
+            op if !Action::Hold(LONGEST_HOLD).applies_to(op) => return Action::Accept,
+            _ => {}
         }
         let mut dice = moment.dice();
         // Falling as the square root keeps holds coming to a server that runs for hours.

@@ -4,7 +4,9 @@ mod auto;
 mod faults;
 mod outages;
 mod planner;
+mod races;
 mod random;
+mod windows;
 
 use std::time::Duration;
 
@@ -14,18 +16,20 @@ pub use auto::Auto;
 pub use faults::{FaultPlanner, Site};
 pub use outages::{Cast, OutagePlanner};
 pub use planner::Planner;
+pub use races::{Plan, RacePlanner};
 pub use random::{Delay, Random};
+pub use windows::Lesson;
 
 use crate::words::named_enum;
-use crate::{Action, Dice, Event, Fault, Key, Layer, Op, ThreadPolicy};
+use crate::{Action, Dice, Event, Fault, Key, Op, ThreadPolicy};
 
 pub trait Policy: Send {
     /// Called for one event at a time, in the order of arrival. Every inspector waits meanwhile, so
     /// it must not block. The action must [apply to](Action::applies_to) the event, and be no strike.
     fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action;
 
-    /// False if it accepts every event of `layer`.
-    fn disturbs(&self, _layer: Layer) -> bool {
+    /// False if it accepts every such event.
+    fn disturbs(&self, _op: Op) -> bool {
         true
     }
 }
@@ -55,18 +59,30 @@ impl Policy for Dumb {
         Action::Accept
     }
 
-    fn disturbs(&self, _: Layer) -> bool {
+    fn disturbs(&self, _: Op) -> bool {
         false
     }
 }
 
+/// How often PCT changes a priority at a thread's birth or first tick, in a program whose code it
+/// has not studied.
+const CHANGE_CHANCE: f64 = 0.2;
+
 impl Policy for ThreadPolicy {
-    fn decide(&mut self, event: &Event<'_>, _: Moment) -> Action {
-        if event.op.layer() == Layer::Proc { Action::Schedule(*self) } else { Action::Accept }
+    fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action {
+        match event.op {
+            Op::Threads | Op::Exec if self.disturbs(event.op) => Action::Schedule(*self),
+            Op::Spawn | Op::Tick
+                if self.ranks() && moment.dice().chance(CHANGE_CHANCE / moment.key.nth as f64) =>
+            {
+                Action::Demote
+            }
+            _ => Action::Accept,
+        }
     }
 
-    fn disturbs(&self, layer: Layer) -> bool {
-        layer == Layer::Proc
+    fn disturbs(&self, op: Op) -> bool {
+        if self.ranks() { op.stops_thread() } else { op == Op::Threads }
     }
 }
 
@@ -78,6 +94,8 @@ named_enum! {
         Mild = "mild",
         Extreme = "extreme",
         Dirichlet = "dirichlet",
+        Pct = "pct",
+        PctWide = "pct-wide",
     }
 }
 

@@ -9,7 +9,7 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use super::Allowed;
-use crate::{Action, Class, Dice, Layer, Rule, Seen, ThreadPolicy, Trigger};
+use crate::{Action, Class, Dice, Op, Rule, Seen, ThreadPolicy, Trigger};
 
 const SHORTEST_HOLD: Duration = Duration::from_micros(500);
 /// Long enough for the timeouts and elections that are commonly set to a second.
@@ -68,18 +68,25 @@ impl Planner {
             let kept = classes.iter().filter(|seen| !seen.class.op.is_minor() && keep(&seen.class));
             kept.map(|seen| Target { class: seen.class.clone(), count: seen.count, turns: 0 }).collect()
         };
+        let is_traced = classes.iter().any(|seen| seen.class.op == Op::Exec);
         Self {
-            holdable: targets(&|class| Action::Hold(length).applies_to(class.op)),
+            holdable: targets(&|class| Action::Hold(length).applies_to(class.op) && !class.op.stops_thread()),
             faultable: targets(&|class| {
                 allowed.fault(class.op, &class.target, class.boot, &mut Dice::new(0)).is_some()
             }),
-            thread_sets: targets(&|class| class.op.layer() == Layer::Proc)
+            // Nice values are what is left where threads cannot be traced.
+            thread_sets: targets(&|class| class.op == Op::Threads && !is_traced)
                 .into_iter()
                 .map(|t| t.class)
                 .collect(),
             allowed,
             length,
         }
+    }
+
+    /// Whether it has no file operation or packet to hold.
+    pub fn is_empty(&self) -> bool {
+        self.holdable.is_empty()
     }
 
     pub fn propose(&mut self, seed: u64) -> Vec<Rule> {

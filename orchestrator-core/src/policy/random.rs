@@ -1,4 +1,4 @@
-//! Delays every event, each independently, so that delays overlap and do not add up.
+//! Delays every file operation and packet, each independently, so that delays overlap and do not add up.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Allowed, Moment, Policy};
-use crate::{Action, Event, Layer, ThreadPolicy, duration};
+use crate::{Action, Event, Layer, Op, ThreadPolicy, duration};
 
 /// Written `5ms` or `1ms..20ms`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,8 +42,8 @@ pub struct Random {
 impl Policy for Random {
     fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action {
         match event.op.layer() {
-            Layer::Proc => return Action::Schedule(ThreadPolicy::Mild),
-            Layer::Log => return Action::Accept,
+            Layer::Proc if event.op == Op::Threads => return Action::Schedule(ThreadPolicy::Mild),
+            Layer::Proc | Layer::Log => return Action::Accept,
             Layer::Fs | Layer::Net | Layer::App => {}
         }
         let mut dice = moment.dice();
@@ -54,5 +54,9 @@ impl Policy for Random {
             return fault;
         }
         if delay.is_zero() { Action::Accept } else { Action::Hold(delay) }
+    }
+
+    fn disturbs(&self, op: Op) -> bool {
+        !op.stops_thread()
     }
 }

@@ -15,8 +15,8 @@ use crate::control::Verb;
 impl Stage<'_> {
     pub(super) fn prepare_folders(&mut self) -> Result<()> {
         self.make_folders()?;
-        if self.job.scenario.inspects(Layer::Fs)
-            && let Err(cause) = self.watch_syncs()
+        if (self.job.scenario.inspects(Layer::Fs) || self.tracer.is_some())
+            && let Err(cause) = self.watch_calls()
         {
             self.mounts.iter().for_each(|(_, mount)| mount.disk().hinder(&cause));
         }
@@ -72,13 +72,13 @@ impl Stage<'_> {
     }
 
     /// A node's call of sync(2) covers its own folders. Anybody else's covers all.
-    fn watch_syncs(&self) -> Result<()> {
+    fn watch_calls(&self) -> Result<()> {
         let (places, client) = (self.places.clone(), self.client());
         let gates: Vec<_> =
             (0..=client).map(|place| self.mounts_of(place).next().map(Mount::sync_gate)).collect();
         let disks: Vec<_> =
             self.mounts.iter().map(|(place, mount)| (*place, Arc::clone(mount.disk()))).collect();
-        sandbox::watch_sync_calls(move |caller| {
+        let on_sync = move |caller: Option<i32>| {
             let place = caller.and_then(|caller| places.iter().position(|place| place.runs(caller)));
             if let Some((gate, caller)) = place.and_then(|place| gates[place].as_ref()).zip(caller) {
                 gate(caller);
@@ -86,6 +86,10 @@ impl Stage<'_> {
             let node = place.filter(|place| *place != client);
             let covered = disks.iter().filter(|(owner, _)| node.is_none_or(|node| node == *owner));
             covered.for_each(|(_, disk)| disk.sync());
+        };
+        let tracer = self.tracer.clone();
+        sandbox::watch_calls(on_sync, move |thread, waits| {
+            tracer.as_ref().is_some_and(|tracer| tracer.let_go(thread, waits))
         })
     }
 

@@ -2,8 +2,8 @@
 
 mod folders;
 mod network;
+mod threads;
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use inspector_fs::Mount;
+use inspector_proc::{Scanner, Tracer};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::Pid;
 use orchestrator_core::{Layer, Orchestrator};
@@ -60,12 +61,18 @@ pub struct Stage<'a> {
     /// Each with its place.
     mounts: Vec<(usize, Mount)>,
     packets: Option<inspector_net::Inspector>,
-    threads: Vec<inspector_proc::Inspector>,
+    pub tracer: Option<Tracer>,
+    scanners: Vec<Scanner>,
 }
 
 impl<'a> Stage<'a> {
     pub fn build(job: &'a Job, scratch: &'a Path, orchestrator: Arc<dyn Orchestrator>) -> Result<Self> {
         let (launcher, places) = (Launcher::new()?, places(&job.scenario, scratch)?);
+        let tracer = job
+            .scenario
+            .inspects(Layer::Proc)
+            .then(|| Tracer::start(Arc::clone(&orchestrator)))
+            .transpose()?;
         let mut stage = Self {
             job,
             scratch,
@@ -74,7 +81,8 @@ impl<'a> Stage<'a> {
             places,
             mounts: Vec::new(),
             packets: None,
-            threads: Vec::new(),
+            tracer,
+            scanners: Vec::new(),
         };
         if !job.scenario.host_network {
             stage.prepare_network()?;
@@ -132,7 +140,7 @@ impl<'a> Stage<'a> {
         self.scratch.join("history")
     }
 
-    pub fn spawn(&self, place: usize, mut command: Command, output: &Output) -> Result<Pid> {
+    pub fn spawn(&self, place: usize, mut command: Command, output: &Output, is_traced: bool) -> Result<Pid> {
         let (scenario, place) = (&self.job.scenario, &self.places[place]);
         let nodes: Vec<&str> =
             self.places.iter().filter(|place| place.data.is_some()).map(|place| &*place.name).collect();
@@ -147,32 +155,11 @@ impl<'a> Stage<'a> {
             }
         }
         command.stdin(Stdio::null()).stdout(output.writer()?).stderr(output.writer()?);
-        self.launcher.spawn(command, &scenario.folder, place.host.as_ref())
-    }
-
-    /// Starts on the threads of a place, which must have a process by now.
-    pub fn inspect_threads(&mut self, place: usize) -> Result<()> {
-        if !self.job.scenario.inspects(Layer::Proc) {
-            return Ok(());
+        let spawn = |command| self.launcher.spawn(command, &scenario.folder, place.host.as_ref());
+        match &self.tracer {
+            Some(tracer) => tracer.spawn(is_traced.then_some(&place.name), command, spawn),
+            None => spawn(command),
         }
-        let here = self.places[place].clone();
-        // Each process is looked at once, or the scans of many nodes would swamp the machine.
-        let mut seen = HashSet::new();
-        let roots = move || {
-            let present = inspector_proc::own_children();
-            let seen_before = std::mem::replace(&mut seen, present.iter().copied().collect());
-            let is_new_here = |process: &i32| !seen_before.contains(process) && here.runs(*process);
-            present.into_iter().filter(is_new_here).collect()
-        };
-        let (node, sharers) = (self.places[place].name.clone(), self.places.len() as u32);
-        let config = inspector_proc::Config { node, roots: Box::new(roots), sharers };
-        self.threads.push(inspector_proc::Inspector::start(config, Arc::clone(&self.orchestrator), || ())?);
-        Ok(())
-    }
-
-    /// Puts all threads back, and returns what the kernel refused.
-    pub fn leave_threads(&mut self) -> Vec<String> {
-        self.threads.drain(..).flat_map(inspector_proc::Inspector::finish).collect()
     }
 
     /// What nmz or the machine did wrong, that could have made the program fail.

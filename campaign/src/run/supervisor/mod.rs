@@ -1,6 +1,7 @@
 //! Starts a run's commands, and attends to all that happens until the run is over.
 
 mod crashes;
+mod deadlock;
 mod nodes;
 mod outages;
 mod requests;
@@ -32,7 +33,7 @@ use self::outages::Outage;
 use super::output::Output;
 use super::stage::Stage;
 use super::survey::Survey;
-use super::{Job, Outcome};
+use super::{Job, Log, Outcome};
 use crate::Scenario;
 use crate::control::{Account, Request};
 use crate::node::CLIENT;
@@ -70,8 +71,7 @@ impl<E: Into<anyhow::Error>> From<E> for Stop {
 
 struct Supervisor<'a> {
     scenario: &'a Scenario,
-    /// See [`Job::is_proven`].
-    is_proven: bool,
+    job: &'a Job,
     stage: Stage<'a>,
     core: Arc<Local>,
     inbox: Receiver<Message>,
@@ -85,6 +85,8 @@ struct Supervisor<'a> {
     waiters: Vec<Answer>,
     /// What has happened to nodes and links, a line each.
     timeline: String,
+    /// The logs that nmz writes itself.
+    own_logs: Vec<Log>,
     /// The nodes that were given an I/O error since they last started.
     excused: Arc<Mutex<HashSet<String>>>,
     /// A bare command was crashed, so how it ended says nothing.
@@ -144,7 +146,7 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
     }
     let mut supervisor = Supervisor {
         scenario,
-        is_proven: job.is_proven,
+        job,
         stage,
         core,
         inbox,
@@ -155,6 +157,7 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
         outages: Vec::new(),
         waiters: Vec::new(),
         timeline: String::new(),
+        own_logs: Vec::new(),
         excused,
         cut_off: false,
         workload_started: None,
@@ -217,7 +220,8 @@ impl Supervisor<'_> {
         if known.is_none() {
             self.open_log(place, log, String::new(), |_| ())?;
         }
-        self.stage.spawn(place, command, &self.outputs[known.unwrap_or(self.outputs.len() - 1)])
+        let is_disturbed = log == "workload" || log == self.stage.places[place].name;
+        self.stage.spawn(place, command, &self.outputs[known.unwrap_or(self.outputs.len() - 1)], is_disturbed)
     }
 
     fn open_log(
@@ -295,7 +299,7 @@ impl Supervisor<'_> {
     }
 
     fn reap(&mut self) -> Result<(), Stop> {
-        for (process, status) in sandbox::reap() {
+        for (process, status) in self.stage.reap() {
             if let Some(place) = self.nodes.iter().position(|node| node.process == Some(process)) {
                 self.node_exited(place, status)?;
             }

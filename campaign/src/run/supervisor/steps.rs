@@ -29,10 +29,14 @@ impl Supervisor<'_> {
         }
         self.workload_started = Some(Instant::now());
         self.core.enter(Phase::Workload);
+        self.stage.tracer.iter().for_each(|tracer| tracer.begin_workload(self.job.study));
         let workload = self.start_step(client, "workload", command_of(&scenario.workload))?;
-        self.stage.inspect_threads(client)?;
+        self.stage.scan_threads(client)?;
         self.step = ("workload".to_owned(), "workload did not finish".to_owned());
         let was_idle = self.stop_if_idle(workload)?;
+        if !was_idle {
+            self.watch_for_deadlock(workload)?;
+        }
         match self.finish_step("workload", workload) {
             Err(Stop::Failed { witness, timed_out: false, .. })
                 if witness == "workload" && (was_idle || self.is_left_to_check()) => {}
@@ -86,7 +90,7 @@ impl Supervisor<'_> {
         self.core.enter(Phase::Boot);
         for place in 0..self.nodes.len() {
             self.start_node(place)?;
-            self.stage.inspect_threads(place)?;
+            self.stage.scan_threads(place)?;
         }
         self.await_nodes()?;
         // What start-up holds may outlast it, unless an undisturbed step comes next.

@@ -9,11 +9,13 @@ use anyhow::{Context, Result, anyhow};
 use consistency::Judgement;
 use history::Verdict;
 use inspector_net::Links;
+use inspector_proc::{Findings, Tracer};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use orchestrator_core::Orchestrator;
+use orchestrator_core::policy::Lesson;
 
 use super::{Message, Stop, Supervisor};
 use crate::control::Account;
@@ -31,9 +33,11 @@ impl Supervisor<'_> {
         self.calm();
         let servers = self.stage.links().map(Links::servers).unwrap_or_default();
         let trouble = self.stage.trouble(&mut self.warnings).or(self.mishap.take());
-        end_all_processes();
-        let mut own_logs = Vec::new();
-        let result = result.and_then(|()| self.judge_history(&mut own_logs));
+        let findings =
+            end_all_processes(self.stage.tracer.as_ref(), result.is_err() || self.scenario.history.is_some());
+        self.warnings.extend(findings.warnings);
+        let result = result.and_then(|()| self.judge_history());
+        let mut own_logs = std::mem::take(&mut self.own_logs);
         match self.history_log(result.is_ok()) {
             Ok(log) => own_logs.push(log),
             Err(error) => self.warnings.push(format!("cannot keep $NMZ_HISTORY as operations.log: {error}")),
@@ -70,6 +74,9 @@ impl Supervisor<'_> {
             crashes: self.crashes,
             warnings,
             servers,
+            programs: findings.programs.into_iter().collect(),
+            lesson: findings.trace.as_ref().map(Lesson::of),
+            places: findings.places,
             length,
             workload_length: self.workload_length.unwrap_or_default(),
             cpu: cpu_time()?,
@@ -78,7 +85,7 @@ impl Supervisor<'_> {
     }
 
     /// A violation adds a log with its evidence.
-    fn judge_history(&mut self, logs: &mut Vec<Log>) -> Result<(), Stop> {
+    fn judge_history(&mut self) -> Result<(), Stop> {
         let Some(check) = self.scenario.history else { return Ok(()) };
         let (file, post) = (self.stage.history_file(), self.post.clone());
         thread::spawn(move || {
@@ -94,12 +101,12 @@ impl Supervisor<'_> {
         let nothing = format!("$NMZ_HISTORY holds no successful read for `{}` to judge", check.name());
         match judgement.context("cannot judge the history (see operations.log)")? {
             Judgement::Holds { .. } => {}
-            Judgement::Vacuous if !self.is_proven => {
+            Judgement::Vacuous if !self.job.is_proven => {
                 return Err(anyhow!(nothing).into());
             }
             Judgement::Vacuous => self.warnings.push(format!("in a disturbed run, {nothing}")),
             Judgement::Violated { reason, evidence } => {
-                logs.push(Log::new(VIOLATION_LOG, evidence.join("\n") + "\n"));
+                self.own_logs.push(Log::new(VIOLATION_LOG, evidence.join("\n") + "\n"));
                 return Err(Stop::failed(VIOLATION_LOG, reason));
             }
         }
@@ -115,13 +122,15 @@ impl Supervisor<'_> {
 }
 
 /// For process 1 of a pid namespace, -1 means the others in that namespace.
-fn end_all_processes() {
+fn end_all_processes(tracer: Option<&Tracer>, describes: bool) -> Findings {
     assert_eq!(Pid::this().as_raw(), 1, "only the first process of a pid namespace may do this");
-    while kill(Pid::from_raw(-1), Signal::SIGKILL).is_ok()
-        && nix::sys::wait::wait() != Err(nix::Error::ECHILD)
-    {
+    let kill_all = || kill(Pid::from_raw(-1), Signal::SIGKILL).is_ok();
+    kill_all();
+    let findings = tracer.map(|tracer| tracer.finish(describes)).unwrap_or_default();
+    while kill_all() && nix::sys::wait::wait() != Err(nix::Error::ECHILD) {
         sandbox::reap().for_each(drop);
     }
+    findings
 }
 
 /// Of nmz and the program together.

@@ -6,43 +6,15 @@
 use std::collections::{BTreeMap, HashMap};
 
 use nix::errno::Errno;
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
 use orchestrator_core::Scheduling;
 use orchestrator_core::words::count;
 
-use crate::attributes::Attributes;
-use crate::tree::{self, Thread};
+use super::tree::{self, Thread};
+use crate::attributes::{Attributes, may_reschedule};
+use crate::setting::{Setting, members, without};
 
 /// Above every priority that a policy gives out.
 const WATCHDOG_PRIORITY: u32 = 20;
-
-#[derive(Clone, Copy, PartialEq)]
-struct Setting {
-    attributes: Attributes,
-    cores: CpuSet,
-}
-
-impl Setting {
-    fn get(thread: i32) -> nix::Result<Self> {
-        Ok(Self { attributes: Attributes::get(thread)?, cores: sched_getaffinity(Pid::from_raw(thread))? })
-    }
-
-    /// Takes the steps in the order that never leaves a real-time thread on the spare core, or a
-    /// deadline thread with cores taken away, which the kernel refuses.
-    fn replace(self, new: Self, thread: i32) -> nix::Result<()> {
-        if self == new {
-            return Ok(());
-        }
-        if self.cores == new.cores {
-            return self.attributes.change(new.attributes, thread);
-        }
-        let ordinary = Attributes::default();
-        self.attributes.change(ordinary, thread)?;
-        sched_setaffinity(Pid::from_raw(thread), &new.cores)?;
-        ordinary.change(new.attributes, thread)
-    }
-}
 
 #[derive(Clone, Copy)]
 struct Known {
@@ -73,13 +45,7 @@ impl Threads {
             let Ok(current) = Setting::get(thread.id) else { continue };
             let own = match before.get(&thread.id) {
                 // What differs from our setting is the program's own change.
-                Some(known) => Setting {
-                    attributes: known
-                        .own
-                        .attributes
-                        .with_change(known.current.attributes, current.attributes),
-                    cores: if current.cores == known.current.cores { known.own } else { current }.cores,
-                },
+                Some(known) => known.own.with_change(known.current, current),
                 None => match thread.origin.and_then(|origin| self.known.get(&origin)).or(eldest) {
                     Some(origin) if self.meddling => self.inherited(current, origin.own),
                     _ => current,
@@ -116,7 +82,7 @@ impl Threads {
                 .get(index)
                 .and_then(|s| Attributes::of(*s))
                 .filter(|_| !own.attributes.is_real_time());
-            let new = wanted.map_or(Ok(own), |attributes| self.safe_setting(attributes, own.cores));
+            let new = wanted.map_or(Ok(own), |attributes| self.safe_setting(attributes, own));
             match new.and_then(|new| current.replace(new, id)) {
                 Ok(()) | Err(Errno::ESRCH) => {}
                 Err(errno) => *self.refusals.entry(errno as i32).or_default() += 1,
@@ -131,8 +97,11 @@ impl Threads {
         self.meddling
     }
 
-    fn safe_setting(&mut self, attributes: Attributes, cores: CpuSet) -> nix::Result<Setting> {
+    fn safe_setting(&mut self, attributes: Attributes, own: Setting) -> nix::Result<Setting> {
+        let cores = own.cores;
         if !attributes.has_fixed_priority() {
+            let attributes =
+                if may_reschedule() { attributes } else { attributes.with_nice_of(own.attributes) };
             return Ok(Setting { attributes, cores });
         }
         let spare = match self.spare_core {
@@ -165,14 +134,4 @@ fn become_watchdog() -> nix::Result<usize> {
     let attributes = Attributes::real_time(libc::SCHED_FIFO, WATCHDOG_PRIORITY);
     own.replace(Setting { attributes, cores: without(own.cores, spare).ok_or(Errno::EBUSY)? }, 0)?;
     Ok(spare)
-}
-
-fn members(cores: CpuSet) -> impl Iterator<Item = usize> {
-    (0..CpuSet::count()).filter(move |core| cores.is_set(*core) == Ok(true))
-}
-
-/// `None` if no core would be left.
-fn without(mut cores: CpuSet, core: usize) -> Option<CpuSet> {
-    cores.unset(core).ok()?;
-    members(cores).next().map(|_| cores)
 }

@@ -1,4 +1,8 @@
-//! The loop of scanning, asking and applying.
+//! Reports the threads of a process tree as one event, again and again, and schedules them as the
+//! orchestrator answers. Each answer lasts only until the next scan, and all is put back at the end.
+
+mod threads;
+pub mod tree;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +13,7 @@ use anyhow::{Result, ensure};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use orchestrator_core::{Detail, Event, Op, Orchestrator, Outcome};
 
-use crate::threads::Threads;
+use self::threads::Threads;
 
 /// Scans start this close together, for the sake of short programs, and then spread out.
 const FIRST_INTERVAL: Duration = Duration::from_millis(1);
@@ -29,13 +33,13 @@ pub struct Config {
     pub sharers: u32,
 }
 
-pub struct Inspector {
+pub struct Scanner {
     /// Closing it ends the thread.
     stop: Sender<()>,
     thread: JoinHandle<Vec<String>>,
 }
 
-impl Inspector {
+impl Scanner {
     /// Calls `on_end` when no thread is left to inspect.
     pub fn start(
         config: Config,

@@ -1,0 +1,119 @@
+//! The registers of a stopped x86-64 thread. On other processors every call fails.
+
+use std::ffi::c_void;
+
+use iced_x86::Register;
+use nix::errno::Errno;
+
+pub const IS_X86_64: bool = cfg!(target_arch = "x86_64");
+const USER_CODE_64: u64 = 0x33;
+/// Keeps a hardware breakpoint from firing again for the same instruction.
+const RESUME_FLAG: u64 = 1 << 16;
+/// Where the debug registers lie in the kernel's `struct user`.
+const DEBUG_REGISTERS: usize = 848;
+const ERESTARTNOHAND: i64 = 514;
+
+/// The kernel's `user_regs_struct`.
+#[derive(Clone, Copy, Default, PartialEq)]
+#[repr(C)]
+pub struct Registers {
+    r15: u64,
+    pub r14: u64,
+    r13: u64,
+    r12: u64,
+    pub rbp: u64,
+    pub rbx: u64,
+    r11: u64,
+    r10: u64,
+    r9: u64,
+    r8: u64,
+    pub rax: u64,
+    rcx: u64,
+    rdx: u64,
+    pub rsi: u64,
+    pub rdi: u64,
+    /// The system call under way, or -1.
+    pub call: i64,
+    pub rip: u64,
+    cs: u64,
+    flags: u64,
+    pub rsp: u64,
+    ss: u64,
+    pub fs_base: u64,
+    segments: [u64; 5],
+}
+
+impl Registers {
+    pub const BREAKPOINTS: usize = 4;
+
+    pub fn get(thread: i32) -> nix::Result<Self> {
+        let mut registers = Self::default();
+        registers.transfer(libc::PTRACE_GETREGSET, thread)?;
+        if registers.cs == USER_CODE_64 { Ok(registers) } else { Err(Errno::ENOTSUP) }
+    }
+
+    pub fn set(mut self, thread: i32) -> nix::Result<()> {
+        self.transfer(libc::PTRACE_SETREGSET, thread)
+    }
+
+    fn transfer(&mut self, request: Request, thread: i32) -> nix::Result<()> {
+        let mut area = libc::iovec { iov_base: (&raw mut *self).cast(), iov_len: size_of::<Self>() };
+        // SAFETY: the kernel touches no more than the area, for which all bytes are valid.
+        unsafe { on_x86_64(request, thread, libc::NT_PRSTATUS as usize, (&raw mut area).cast()) }
+    }
+
+    /// Stops the thread each time it is about to run the instruction at one of these addresses.
+    pub fn set_breakpoints(thread: i32, addresses: &[u64]) -> nix::Result<()> {
+        // SAFETY: the data is a value, and no pointer into this process.
+        let set = |register: usize, value: u64| unsafe {
+            on_x86_64(libc::PTRACE_POKEUSER, thread, DEBUG_REGISTERS + register * 8, value as *mut c_void)
+        };
+        addresses.iter().enumerate().try_for_each(|(register, address)| set(register, *address))?;
+        set(7, (0..addresses.len()).map(|register| 1 << (2 * register)).sum())
+    }
+
+    /// Steps back over the `int3` that stopped the thread.
+    pub fn rewound(self) -> Self {
+        Self { rip: self.rip - 1, flags: self.flags | RESUME_FLAG, ..self }
+    }
+
+    /// Tracing interrupts calls such as `epoll_wait` even for an ignored signal. This has such a call
+    /// start again, unless a handler runs. `None` if no call was interrupted.
+    pub fn uninterrupted(self) -> Option<Self> {
+        const CLOSE: i64 = 3;
+        let is_interrupted =
+            self.call >= 0 && self.call != CLOSE && self.rax as i64 == -i64::from(libc::EINTR);
+        is_interrupted.then_some(Self { rax: -ERESTARTNOHAND as u64, ..self })
+    }
+
+    /// Whether it was stopped in a system call that had not ended.
+    pub fn will_restart(&self) -> bool {
+        self.call >= 0 && (512..=516).contains(&(self.rax as i64).wrapping_neg())
+    }
+
+    /// Of a general register, in full.
+    pub(super) fn value(&self, register: Register) -> Option<u64> {
+        let Self { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, .. } = *self;
+        let general = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
+        match register {
+            Register::FS => Some(self.fs_base),
+            _ if register.is_segment_register() => Some(0),
+            _ => register.is_gpr().then(|| general[register.full_register().number()]),
+        }
+    }
+}
+
+#[cfg(target_env = "gnu")]
+pub type Request = libc::c_uint;
+#[cfg(not(target_env = "gnu"))]
+pub type Request = libc::c_int;
+
+/// # Safety
+/// `data` must be what `request` expects.
+unsafe fn on_x86_64(request: Request, thread: i32, address: usize, data: *mut c_void) -> nix::Result<()> {
+    if !IS_X86_64 {
+        return Err(Errno::ENOTSUP);
+    }
+    // SAFETY: the caller's.
+    Errno::result(unsafe { libc::ptrace(request, thread, address, data) }).map(drop)
+}

@@ -1,0 +1,272 @@
+//! `auto` for threads: studies some runs, and in the others holds threads in the windows found.
+//!
+//! A study runs the threads one at a time by random priorities. A run with the same seed then takes the
+//! same course up to the hold, so the rival is where the study saw it. Some runs with holds are studied
+//! too, since a hold leads into code that no plain run takes. A window found there is tried on top of
+//! those holds, which is how races of three threads are reached.
+//!
+//! Holds and studies are paid from one credit that each run adds to, so that a long program is slowed by
+//! a bounded share.
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::windows::{Lesson, Point, Window};
+use crate::trace::Study;
+use crate::{Action, Class, Dice, Op, Ranking, Rule, Seen, ThreadPolicy, Trigger};
+
+const OPENING_CREDIT: Duration = Duration::from_secs(2);
+/// Each run adds this share of the undisturbed run's length, and at least the least.
+const CREDIT_SHARE: f64 = 0.3;
+const LEAST_CREDIT: Duration = Duration::from_millis(40);
+const LONGEST_STUDY: Duration = Duration::from_secs(2);
+
+const SHORTEST_HOLD: Duration = Duration::from_micros(200);
+/// A hold that is meant to outlast all else lasts between these. It ends once nothing else can run.
+const OUTLASTING: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
+/// A timeout that never expired does not show in the run's length.
+const UNSCALED: (f64, Duration) = (0.1, Duration::from_millis(250));
+
+/// One run in this many is studied, while studies are cheap.
+const STUDY_EVERY: u64 = 4;
+const STALL_CHANCE: f64 = 0.08;
+const SERIAL_CHANCE: f64 = 0.75;
+/// A thread has four hardware breakpoints.
+const MOST_PLACES: usize = 4;
+const LATEST_ARRIVAL: f64 = 300.0;
+const MOST_LEADS: usize = 20_000;
+
+/// What one run is to do.
+#[derive(Clone, Default)]
+pub struct Plan {
+    pub seed: u64,
+    pub rules: Vec<Rule>,
+    pub study: Option<Study>,
+}
+
+/// A window, and the run in which it was seen.
+struct Lead {
+    window: Window,
+    seed: u64,
+    holds: Vec<Rule>,
+    tries: u32,
+}
+
+pub struct RacePlanner {
+    /// The births, ends and ticks of threads.
+    stalls: Vec<Seen>,
+    /// The programs whose code can be studied.
+    programs: Vec<Class>,
+    leads: Vec<Lead>,
+    /// By their point and their rival's place.
+    known: FxHashMap<(Point, String), usize>,
+    tries_by_place: FxHashMap<String, u32>,
+    /// With it every run has this policy, and threads are demoted instead of held.
+    pct: Option<ThreadPolicy>,
+    length: Duration,
+    credit: Duration,
+    planned: u64,
+    studies: u64,
+    /// What the last study cost, and whether that cut it short.
+    last_study: Option<(Duration, bool)>,
+}
+
+impl RacePlanner {
+    /// `classes` and `length` are those of an undisturbed run, and `programs` what it could have studied.
+    pub fn new(classes: &[Seen], programs: &[String], length: Duration, pct: Option<ThreadPolicy>) -> Self {
+        let of = |keep: &dyn Fn(&Class) -> bool| {
+            classes.iter().filter(|seen| keep(&seen.class)).cloned().collect::<Vec<_>>()
+        };
+        let has_company = of(&|class| matches!(class.op, Op::Start | Op::Exec)).len() > 1;
+        let execs = of(&|class| has_company && class.op == Op::Exec && programs.contains(&class.target));
+        Self {
+            stalls: of(&|class| has_company && class.op.stops_thread() && class.op != Op::Exec),
+            programs: execs.into_iter().map(|seen| seen.class).collect(),
+            leads: Vec::new(),
+            known: FxHashMap::default(),
+            tries_by_place: FxHashMap::default(),
+            pct,
+            length,
+            credit: OPENING_CREDIT,
+            planned: 0,
+            studies: 0,
+            last_study: None,
+        }
+    }
+
+    /// Whether there was only ever one thread.
+    pub fn is_empty(&self) -> bool {
+        self.stalls.is_empty()
+    }
+
+    /// Whether it can aim at places in the code, or has yet to find out.
+    pub fn can_aim(&self) -> bool {
+        !self.leads.is_empty() || (!self.programs.is_empty() && self.last_study.is_none())
+    }
+
+    /// Whether what it would propose now is a guess that the first study will soon improve on.
+    pub fn awaits_study(&self) -> bool {
+        self.studies > 0 && self.last_study.is_none()
+    }
+
+    pub fn propose(&mut self, seed: u64) -> Plan {
+        let dice = &mut Dice::new(seed).fork(1);
+        self.planned += 1;
+        self.credit += self.length.mul_f64(CREDIT_SHARE).max(LEAST_CREDIT);
+        let study = self.study(dice);
+        let mut plan = Plan { seed, rules: Vec::new(), study };
+        // Every other study is of a new order, with nothing held.
+        if study.is_none() || self.studies.is_multiple_of(2) {
+            let aimed = (!dice.chance(STALL_CHANCE)).then(|| self.follow_lead(dice)).flatten();
+            (plan.seed, plan.rules) = aimed.unwrap_or_else(|| (seed, self.stall(dice)));
+        }
+        let can_spare_cores = self.credit > self.length.min(Ranking::LONGEST) && !self.leads.is_empty();
+        if study.is_some() || self.pct.is_some() || (can_spare_cores && dice.chance(SERIAL_CHANCE)) {
+            let policy = Action::Schedule(self.pct.unwrap_or(ThreadPolicy::Pct));
+            let workload = self.programs.iter().filter(|class| !class.boot);
+            plan.rules.extend(workload.map(|class| Rule::new(Trigger::every(class), policy.clone())));
+        }
+        plan
+    }
+
+    pub fn observe(&mut self, plan: &Plan, length: Duration, lesson: Option<&Lesson>) {
+        let cost = length.saturating_sub(self.length);
+        self.credit = self.credit.saturating_sub(cost);
+        let Some(Lesson { windows, is_partial }) = lesson else { return };
+        self.last_study = Some((cost, *is_partial));
+        let holds: Vec<Rule> =
+            plan.rules.iter().filter(|rule| rule.when.op != Some(Op::Exec)).cloned().collect();
+        for window in windows {
+            let lead = |tries| Lead { window: window.clone(), seed: plan.seed, holds: holds.clone(), tries };
+            match self.known.get(&(window.at.clone(), window.rival.place.clone())) {
+                Some(&known) if holds.is_empty() && window.weight >= self.leads[known].window.weight => {
+                    self.leads[known] = lead(self.leads[known].tries);
+                }
+                None if self.leads.len() < MOST_LEADS => {
+                    self.known.insert((window.at.clone(), window.rival.place.clone()), self.leads.len());
+                    self.leads.push(lead(0));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn study(&mut self, dice: &mut Dice) -> Option<Study> {
+        let is_due = match self.last_study {
+            None => self.studies == 0,
+            Some((cost, _)) => self.planned > self.studies * STUDY_EVERY && self.credit > cost * 2,
+        };
+        if !is_due || self.programs.is_empty() {
+            return None;
+        }
+        self.studies += 1;
+        let was_cut_short = self.last_study.is_some_and(|(_, cut_short)| cut_short);
+        let after = if was_cut_short { dice.between(Duration::ZERO, self.length) } else { Duration::ZERO };
+        Some(Study { after, budget: LONGEST_STUDY.min(self.credit / 2) })
+    }
+
+    fn follow_lead(&mut self, dice: &mut Dice) -> Option<(u64, Vec<Rule>)> {
+        let (index, is_first_try) = self.take_turn(dice)?;
+        let Lead { seed, holds, .. } = &self.leads[index];
+        let (seed, mut rules) = (*seed, holds.clone());
+        let longest = self.outlasting(dice);
+        rules.extend(self.pry_open(index, longest, is_first_try, dice));
+        if !is_first_try && dice.chance(0.5) {
+            let (other, _) = self.take_turn(dice)?;
+            let hold = longest.mul_f64(if dice.chance(0.5) { 0.25 } else { 1.5 });
+            rules.push(self.hold(&self.leads[other].window.at, hold, None));
+        }
+        while places(&rules) > MOST_PLACES {
+            rules.remove(0);
+        }
+        Some((seed, rules))
+    }
+
+    /// The lead that promises most. Each try makes it, and the others at its place, promise less.
+    fn take_turn(&mut self, dice: &mut Dice) -> Option<(usize, bool)> {
+        let promise = |lead: &Lead| {
+            let at_place = self.tries_by_place.get(&lead.window.at.place).copied().unwrap_or(0);
+            lead.window.weight * (1.0 + dice.unit() / 2.0) / f64::from((1 + 2 * at_place) * (1 + lead.tries))
+        };
+        let (index, _) = self.leads.iter().map(promise).enumerate().max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let lead = &mut self.leads[index];
+        let at_place = self.tries_by_place.entry(lead.window.at.place.clone()).or_default();
+        (lead.tries, *at_place) = (lead.tries + 1, *at_place + 1);
+        Some((index, *at_place == 1))
+    }
+
+    /// The holds that put the rival inside a window. When all wait, the shortest hold ends first.
+    fn pry_open(&self, lead: usize, longest: Duration, is_first_try: bool, dice: &mut Dice) -> Vec<Rule> {
+        let Window { at, repeats, rival, before_rival, after_rival, .. } = &self.leads[lead].window;
+        let mut at = at.clone();
+        if *repeats && !is_first_try && dice.chance(0.5) {
+            at.nth = LATEST_ARRIVAL.powf(dice.unit()) as u64;
+        }
+        let mut rules =
+            Vec::from_iter(before_rival.iter().map(|before| self.hold(before, longest / 2, None)));
+        match (if is_first_try { 0 } else { dice.below(5) }, after_rival) {
+            (1 | 2, Some(after)) => {
+                rules.extend([self.hold(&at, longest, None), self.hold(after, longest * 3 / 2, None)])
+            }
+            (3, _) => rules.push(self.hold(&at, longest, Some(rival))),
+            (4, _) => rules.push(self.hold(&at, dice.log_between(SHORTEST_HOLD, longest), None)),
+            _ => rules.push(self.hold(&at, longest, None)),
+        }
+        rules
+    }
+
+    fn hold(&self, at: &Point, longest: Duration, until: Option<&Point>) -> Rule {
+        self.stop(arrival(at), longest, until.map(arrival))
+    }
+
+    fn stop(&self, when: Trigger, longest: Duration, until: Option<Trigger>) -> Rule {
+        if self.pct.is_some() {
+            return Rule::new(when, Action::Demote);
+        }
+        let until = until.unwrap_or(Trigger { op: Some(Op::Idle), boot: when.boot, ..Trigger::default() });
+        let longest = Duration::from_micros(longest.as_micros() as u64);
+        Rule { until: Some(until), ..Rule::new(when, Action::Hold(longest)) }
+    }
+
+    /// Stops threads or processes at their birth, their end or a tick, which takes no knowledge of the code.
+    fn stall(&self, dice: &mut Dice) -> Vec<Rule> {
+        let total: u64 = self.stalls.iter().map(|seen| seen.count).sum();
+        let mut stall = |_| {
+            let mut left = dice.below(total);
+            let seen = self
+                .stalls
+                .iter()
+                .find(|seen| left.checked_sub(seen.count).map(|rest| left = rest).is_none())?;
+            let outlasting = self.outlasting(dice);
+            let time =
+                if dice.chance(0.5) { outlasting } else { dice.log_between(SHORTEST_HOLD, outlasting) };
+            Some(self.stop(Trigger::nth_of(&seen.class, left + 1), time, None))
+        };
+        (0..=self.planned % 2).filter_map(&mut stall).collect()
+    }
+
+    fn outlasting(&self, dice: &mut Dice) -> Duration {
+        let [least, most] = OUTLASTING;
+        let scaled = (self.length * 3 / 2).clamp(least, most);
+        let wanted = if dice.chance(UNSCALED.0) { scaled.max(UNSCALED.1) } else { scaled };
+        wanted.min(self.credit / 2).max(least)
+    }
+}
+
+fn arrival(point: &Point) -> Trigger {
+    Trigger {
+        node: Some(point.node.clone().into()),
+        op: Some(Op::Reach),
+        target: Some(point.place.clone()),
+        caller: point.thread.clone().map(Into::into),
+        nth: NonZeroU64::new(point.nth),
+        ..Trigger::default()
+    }
+}
+
+fn places(rules: &[Rule]) -> usize {
+    let places = rules.iter().flat_map(Rule::triggers).filter_map(Trigger::place);
+    places.collect::<std::collections::BTreeSet<_>>().len()
+}
