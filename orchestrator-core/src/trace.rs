@@ -53,7 +53,9 @@ pub enum Touch {
     Write,
     /// A lock call or compare-and-swap.
     Claim,
-    /// An unlock call or an atomic exchange.
+    /// An unlock call, or an atomic exchange for zero.
+    Release,
+    /// Any other exchange, or a use of a condition variable or channel.
     Swap,
     /// Atomic arithmetic.
     Count,

@@ -21,10 +21,10 @@ const C_FUNCTIONS: &[(Option<Callee>, &str)] = &[
          mtx_lock mtx_t* sem_wait sem_t* __cxa_guard_acquire pthread_once",
     ),
     (
-        Some(Callee::First(Touch::Swap)),
-        "pthread_mutex_unlock pthread_rwlock_unlock pthread_spin_unlock mtx_unlock sem_post pthread_cond_* cnd_* \
-         __cxa_guard_release _ZNSt18condition_variable* __atomic_*",
+        Some(Callee::First(Touch::Release)),
+        "pthread_mutex_unlock pthread_rwlock_unlock pthread_spin_unlock mtx_unlock sem_post __cxa_guard_release",
     ),
+    (Some(Callee::First(Touch::Swap)), "pthread_cond_* cnd_* _ZNSt18condition_variable* __atomic_*"),
     (
         Some(Callee::First(Touch::Join)),
         "pthread_join pthread_t* thrd_join _ZNSt6thread4joinEv wait waitpid waitid wait4 pthread_barrier_wait",

@@ -59,6 +59,10 @@ impl<'a> Table<'a> {
         })
     }
 
+    pub fn creator(self) -> Option<Range<u64>> {
+        self.functions().find(|function| function.name() == "runtime.newproc1").map(|function| function.range)
+    }
+
     /// In order: names, units, files, values by address, and functions.
     fn part(self, index: usize) -> Option<&'a [u8]> {
         self.bytes.get(word(self.bytes, 32 + index * 8)? as usize..)

@@ -29,6 +29,8 @@ pub struct Image {
     pub role: Role,
     /// Where a goroutine has its id, if the program is in Go.
     pub goroutine_id: Option<u64>,
+    /// The function that returns each new goroutine.
+    pub(super) go_creator: Option<Range<u64>>,
     file: File,
     bytes: Mmap,
     /// Each with its offset in the file.
@@ -52,6 +54,7 @@ impl Image {
             name: name.to_owned(),
             role: Role::of(name),
             goroutine_id: Table::find(&elf).map(|table| table.id_offset),
+            go_creator: Table::find(&elf).and_then(Table::creator),
             file,
             bytes,
             segments,

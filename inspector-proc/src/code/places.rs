@@ -10,8 +10,6 @@ use super::callees::Callee;
 use super::golang::Table;
 use super::{Image, Registers};
 
-/// It returns each new goroutine.
-const GO_CREATOR: &str = "runtime.newproc1";
 /// How much a library call is taken to touch.
 const OBJECT_SIZE: u64 = 4;
 
@@ -31,6 +29,8 @@ pub enum Kind {
     SystemCall,
     /// A goroutine has been made, and is in rax.
     Birth,
+    /// It touches nothing, and lies between two visits to the only place of a loop or function.
+    Milestone,
 }
 
 impl Image {
@@ -46,12 +46,10 @@ impl Image {
             for function in self.go().into_iter().flat_map(Table::functions) {
                 if function.is_studied() {
                     self.add_places(function.range, &constants, &mut places);
-                } else if function.name() == GO_CREATOR {
-                    let returns =
-                        self.decoder(function.range).into_iter().filter(|i| i.mnemonic() == Mnemonic::Ret);
-                    places.extend(returns.map(|instruction| instruction.ip()));
                 }
             }
+            let creator = self.go_creator.iter().flat_map(|creator| self.decoder(creator.clone()));
+            places.extend(creator.filter(|i| i.mnemonic() == Mnemonic::Ret).map(|i| i.ip()));
             places.sort_unstable();
             places.dedup();
             places
@@ -78,7 +76,16 @@ impl Image {
             };
             let is_call =
                 instruction.mnemonic() == Mnemonic::Syscall || self.callee_of(&instruction).is_some();
-            if is_call || (!is_private && accesses_memory(&instruction)) {
+            let loop_start = match instruction.flow_control() {
+                FlowControl::Return => 0,
+                FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch => {
+                    instruction.near_branch_target()
+                }
+                _ => u64::MAX,
+            };
+            let is_milestone =
+                places[known..].iter().rev().take(2).filter(|place| **place >= loop_start).count() == 1;
+            if is_call || is_milestone || (!is_private && accesses_memory(&instruction)) {
                 places.push(instruction.ip());
             }
         }
@@ -102,7 +109,8 @@ impl Image {
         let access = factory.info(&instruction).used_memory().first().map(|memory| memory.access());
         let kind = match (instruction.mnemonic(), access) {
             (Mnemonic::Syscall, _) => Kind::SystemCall,
-            (Mnemonic::Ret, _) => Kind::Birth,
+            _ if self.go_creator.as_ref().is_some_and(|creator| creator.contains(&address)) => Kind::Birth,
+            _ if !accesses_memory(&instruction) => Kind::Milestone,
             (Mnemonic::Xchg, _) => Kind::Access(Touch::Swap),
             (Mnemonic::Cmpxchg | Mnemonic::Cmpxchg16b | Mnemonic::Bts, _) => Kind::Access(Touch::Claim),
             _ if instruction.has_lock_prefix() => Kind::Access(Touch::Count),
@@ -129,18 +137,26 @@ impl Place {
     /// What a thread with these registers, stopped before the instruction, is about to touch.
     pub fn touch(&self, registers: &Registers) -> Option<(Touch, Range<u64>)> {
         let (callee, [first, second]) = match self.kind {
+            Kind::Access(Touch::Swap) if self.stores_zero(registers) => {
+                return Some((Touch::Release, self.operand(registers)?));
+            }
             Kind::Access(touch) => return Some((touch, self.operand(registers)?)),
             Kind::Update => return Some((Touch::Write, self.operand(registers)?)),
             Kind::Call(callee) if self.is_go => (callee, [registers.rax, registers.rbx]),
             Kind::Call(callee) => (callee, [registers.rdi, registers.rsi]),
             Kind::SystemCall => (Callee::in_kernel(registers.rax)?, [registers.rdi, registers.rsi]),
-            Kind::Birth => return None,
+            Kind::Birth | Kind::Milestone => return None,
         };
         match callee {
             Callee::First(touch) => Some((touch, first..first.saturating_add(OBJECT_SIZE))),
             Callee::Second(touch) => Some((touch, second..second.saturating_add(OBJECT_SIZE))),
             Callee::Loader => None,
         }
+    }
+
+    fn stores_zero(&self, registers: &Registers) -> bool {
+        let register = self.instruction.op1_register();
+        registers.value(register).is_some_and(|value| value.trailing_zeros() as usize >= register.size() * 8)
     }
 
     fn operand(&self, registers: &Registers) -> Option<Range<u64>> {

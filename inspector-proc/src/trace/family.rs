@@ -58,7 +58,7 @@ pub struct Program {
 pub struct Thread {
     pub process: i32,
     pub name: String,
-    children: u32,
+    pub children: u32,
     pub life: Life,
     /// How many events it waits for. It stops for them as soon as it can.
     pub holds: u32,

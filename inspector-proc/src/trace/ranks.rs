@@ -20,10 +20,11 @@ use super::waits::CpuClock;
 use crate::attributes::Attributes;
 use crate::setting::{Setting, members, without};
 
-/// Threads start at one of this many priorities, and there are as many below for demotions.
-const LEVELS: u32 = 23;
+/// Threads start at one of so many priorities, above those for demotions.
+const LEVELS: u32 = 35;
+const DEMOTIONS: u32 = 12;
 /// Both stay below the kernel's interrupt threads, which have 50.
-const TRACER: u32 = 2 * LEVELS + 1;
+const TRACER: u32 = DEMOTIONS + LEVELS + 1;
 const WATCHDOG: u32 = TRACER + 1;
 const SLICE: Duration = Duration::from_millis(2);
 
@@ -58,7 +59,8 @@ impl Ranks {
             cores
                 .set(members(all).find(|core| *core >= here).or(members(all).last()).ok_or(Errno::EBUSY)?)?;
         }
-        let ranks = Self { state: Arc::new(Mutex::new(State { lowest: LEVELS, ..State::default() })), cores };
+        let ranks =
+            Self { state: Arc::new(Mutex::new(State { lowest: DEMOTIONS, ..State::default() })), cores };
         let (state, (report, reported)) = (Arc::clone(&ranks.state), crossbeam_channel::bounded(1));
         thread::spawn(move || {
             let _ = report.send(own.replace(fifo(WATCHDOG, cores), 0));
@@ -80,7 +82,14 @@ impl Ranks {
         if state.is_over || own.attributes.is_real_time() || !is_allowed || clock.is_none() {
             return Setting::get(thread)?.replace(own, thread);
         }
-        state.enlist(thread, own, fifo(LEVELS + 1 + ranking.level(name, LEVELS), self.cores), clock)
+        // Equals would take turns at each stop.
+        let level = ranking.level(name, LEVELS);
+        let setting = |step: u32| fifo(DEMOTIONS + 1 + (level + step) % LEVELS, self.cores);
+        let is_free = |wanted: &Setting| {
+            state.threads.values().all(|other| other.given.attributes != wanted.attributes)
+        };
+        let given = (0..LEVELS).map(setting).find(is_free).unwrap_or(setting(0));
+        state.enlist(thread, own, given, clock)
     }
 
     /// Returns whether it is ranked.

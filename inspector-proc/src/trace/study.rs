@@ -22,6 +22,8 @@ use crate::code::{Image, Kind, Module, Place, Registers, Role, Space};
 const INT3: u8 = 0xcc;
 /// Up to so many stops, a thread may visit each place so many times.
 const VISITS: [(usize, u64); 3] = [(4_000, 32), (40_000, 4), (usize::MAX, 1)];
+/// Before a process has spawned, a stop counts as this many. Such stops only keep the count of arrivals.
+const LONE_COST: usize = 8;
 /// Locks get this many since the thread last came to new code, or what they guard would look unguarded.
 const LOCK_VISITS: u64 = 8;
 const MOST_WAKINGS: u32 = 64;
@@ -38,6 +40,8 @@ pub struct Student {
     phase: Phase,
     budget: Duration,
     stops: usize,
+    /// Those in processes that had yet to spawn.
+    lone_stops: usize,
     trace: Trace,
     /// In the order of the trace's places.
     places: Vec<Known>,
@@ -67,6 +71,8 @@ struct Known {
 #[derive(Default)]
 struct Visits {
     total: u64,
+    /// Those since it first spawned.
+    counted: u64,
     /// Those since the actor's progress was last what it is here.
     recent: (u64, u64),
     is_spent: bool,
@@ -95,6 +101,7 @@ impl Student {
             phase: Phase::Waiting(Instant::now() + after),
             budget,
             stops: 0,
+            lone_stops: 0,
             trace: Trace::default(),
             places: Vec::new(),
             place_numbers: FxHashMap::default(),
@@ -158,16 +165,16 @@ impl Student {
 
     /// Counts a visit, and returns which it is and whether the place should now rest.
     fn visit(&mut self, place: usize, actor: usize, is_lock: bool, is_alone: bool) -> (u64, bool) {
-        let allowed = VISITS
-            .iter()
-            .find(|(stops, _)| self.stops < *stops && !is_alone)
-            .map_or(1, |(_, visits)| *visits);
+        let stops = if is_alone { self.lone_stops * LONE_COST } else { self.stops };
+        let allowed = VISITS.iter().find(|(limit, _)| stops < *limit).map_or(1, |(_, visits)| *visits);
+        *(if is_alone { &mut self.lone_stops } else { &mut self.stops }) += 1;
         let visits = self.visits.entry((place, actor)).or_default();
         self.progress[actor] += u64::from(visits.total == 0);
-        visits.total += 1;
         let progress = self.progress[actor];
+        (visits.total, visits.counted) = (visits.total + 1, visits.counted + 1);
         visits.recent = (if visits.recent.1 == progress { visits.recent.0 + 1 } else { 1 }, progress);
-        visits.is_spent = visits.total >= allowed && (!is_lock || is_alone || visits.recent.0 >= LOCK_VISITS);
+        visits.is_spent =
+            visits.counted >= allowed && (!is_lock || is_alone || visits.recent.0 >= LOCK_VISITS);
         self.places[place].arrivals += 1;
         let is_goroutine = self.trace.actors[actor].name.is_none();
         (if is_goroutine { self.places[place].arrivals } else { visits.total }, visits.is_spent)
@@ -309,6 +316,11 @@ impl Inspector {
         }
         let actor = self.walker(maker, None);
         self.walker(child, actor);
+        if self.family.thread(maker).children == 1 {
+            let visits =
+                self.student.as_mut()?.visits.iter_mut().filter(|((_, visitor), _)| Some(*visitor) == actor);
+            visits.for_each(|(_, visits)| (visits.counted, visits.is_spent) = (0, false));
+        }
         if process != parent {
             let student = self.student.as_mut()?;
             let number = student.memory(false, student.memories.len() as u64);
@@ -317,7 +329,7 @@ impl Inspector {
                 self.unplant(child);
             }
         }
-        Some(())
+        self.stir(maker, actor)
     }
 
     pub(super) fn study_start(&mut self, id: i32) {
@@ -372,7 +384,6 @@ impl Inspector {
         thread.is_stale |= std::mem::replace(&mut thread.is_loading, place.is_loader()) != place.is_loader();
         let family = self.family.process_of(id);
         let space = family.space.as_mut()?;
-        student.stops += 1;
 
         if let Some(id_offset) = image.goroutine_id {
             let is_birth = place.kind == Kind::Birth;
@@ -399,13 +410,17 @@ impl Inspector {
             student.wake(process, space, Some(actor));
         }
         let mut rests = is_repeat;
-        if let Some((touch, bytes)) = place.touch(registers).filter(|_| !is_repeat) {
-            let is_lock = matches!(touch, Touch::Claim | Touch::Swap | Touch::Count | Touch::Join);
-            let nth;
+        let (touch, mut nth) = (place.touch(registers).filter(|_| !is_repeat), 0);
+        if !is_repeat && place.kind != Kind::Birth && !place.is_loader() {
+            let is_lock = touch.as_ref().is_some_and(|(touch, _)| {
+                matches!(touch, Touch::Claim | Touch::Release | Touch::Swap | Touch::Count)
+            });
             (nth, rests) = student.visit(number, actor, is_lock, !family.has_spawned);
-            if nth == 1 && family.has_spawned && !matches!(place.kind, Kind::Access(_) | Kind::Update) {
-                student.wake(process, space, None);
-            }
+        }
+        if nth == 1 && family.has_spawned && matches!(place.kind, Kind::Call(_) | Kind::SystemCall) {
+            student.wake(process, space, None);
+        }
+        if let Some((touch, bytes)) = touch {
             let is_own = bytes.start.wrapping_sub(registers.rsp) < OWN_STACK && image.goroutine_id.is_none()
                 || bytes.start.abs_diff(registers.fs_base) < OWN_STORAGE;
             let cells = student.cells(process, id, space, touch, bytes);

@@ -11,7 +11,7 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::windows::{Lesson, Point, Window};
 use crate::trace::Study;
@@ -32,6 +32,8 @@ const UNSCALED: (f64, Duration) = (0.1, Duration::from_millis(250));
 /// One run in this many is studied, while studies are cheap.
 const STUDY_EVERY: u64 = 4;
 const STALL_CHANCE: f64 = 0.08;
+const SHUFFLE_CHANCE: f64 = 0.4;
+const MOST_SHUFFLED: usize = 10;
 const SERIAL_CHANCE: f64 = 0.75;
 /// A thread has four hardware breakpoints.
 const MOST_PLACES: usize = 4;
@@ -62,7 +64,7 @@ pub struct RacePlanner {
     leads: Vec<Lead>,
     /// By their point and their rival's place.
     known: FxHashMap<(Point, String), usize>,
-    tries_by_place: FxHashMap<String, u32>,
+    tries_by_site: FxHashMap<u64, u32>,
     /// With it every run has this policy, and threads are demoted instead of held.
     pct: Option<ThreadPolicy>,
     length: Duration,
@@ -86,7 +88,7 @@ impl RacePlanner {
             programs: execs.into_iter().map(|seen| seen.class).collect(),
             leads: Vec::new(),
             known: FxHashMap::default(),
-            tries_by_place: FxHashMap::default(),
+            tries_by_site: FxHashMap::default(),
             pct,
             length,
             credit: OPENING_CREDIT,
@@ -141,8 +143,13 @@ impl RacePlanner {
         for window in windows {
             let lead = |tries| Lead { window: window.clone(), seed: plan.seed, holds: holds.clone(), tries };
             match self.known.get(&(window.at.clone(), window.rival.place.clone())) {
-                Some(&known) if holds.is_empty() && window.weight >= self.leads[known].window.weight => {
-                    self.leads[known] = lead(self.leads[known].tries);
+                // What one order makes look suspect, another may clear.
+                Some(&known) if holds.is_empty() => {
+                    let Lead { tries, window: Window { weight, .. }, .. } = self.leads[known];
+                    if window.weight >= weight || !self.leads[known].holds.is_empty() {
+                        self.leads[known] = lead(tries);
+                    }
+                    self.leads[known].window.weight = (weight * window.weight).sqrt();
                 }
                 None if self.leads.len() < MOST_LEADS => {
                     self.known.insert((window.at.clone(), window.rival.place.clone()), self.leads.len());
@@ -169,43 +176,54 @@ impl RacePlanner {
 
     fn follow_lead(&mut self, dice: &mut Dice) -> Option<(u64, Vec<Rule>)> {
         let (index, is_first_try) = self.take_turn(dice)?;
-        let Lead { seed, holds, .. } = &self.leads[index];
-        let (seed, mut rules) = (*seed, holds.clone());
-        let longest = self.outlasting(dice);
-        rules.extend(self.pry_open(index, longest, is_first_try, dice));
-        if !is_first_try && dice.chance(0.5) {
-            let (other, _) = self.take_turn(dice)?;
-            let hold = longest.mul_f64(if dice.chance(0.5) { 0.25 } else { 1.5 });
-            rules.push(self.hold(&self.leads[other].window.at, hold, None));
+        let Lead { seed, holds, window, .. } = &self.leads[index];
+        let (seed, mut rules, longest) = (*seed, holds.clone(), self.outlasting(dice));
+        if self.planned > STUDY_EVERY
+            && dice.chance(if is_first_try { SHUFFLE_CHANCE / 2.0 } else { SHUFFLE_CHANCE })
+        {
+            rules = self.shuffle(window.object, longest, dice);
+        } else {
+            rules.extend(self.pry_open(window, longest, is_first_try, dice));
+            if !is_first_try && dice.chance(0.3) {
+                let (other, _) = self.take_turn(dice)?;
+                let hold = longest.mul_f64(if dice.chance(0.5) { 0.25 } else { 1.5 });
+                rules.insert(0, self.hold(&self.leads[other].window.at, hold, None));
+            }
         }
-        while places(&rules) > MOST_PLACES {
+        while !fit_breakpoints(&rules) {
             rules.remove(0);
         }
         Some((seed, rules))
     }
 
-    /// The lead that promises most. Each try makes it, and the others at its place, promise less.
+    /// The lead that promises most. Each try makes it, and the others at its site, promise less.
     fn take_turn(&mut self, dice: &mut Dice) -> Option<(usize, bool)> {
         let promise = |lead: &Lead| {
-            let at_place = self.tries_by_place.get(&lead.window.at.place).copied().unwrap_or(0);
-            lead.window.weight * (1.0 + dice.unit() / 2.0) / f64::from((1 + 2 * at_place) * (1 + lead.tries))
+            let at_site = self.tries_by_site.get(&lead.window.site).copied().unwrap_or(0);
+            lead.window.weight * (1.0 + dice.unit() / 2.0) / f64::from((1 + 2 * at_site) * (1 + lead.tries))
         };
         let (index, _) = self.leads.iter().map(promise).enumerate().max_by(|a, b| a.1.total_cmp(&b.1))?;
         let lead = &mut self.leads[index];
-        let at_place = self.tries_by_place.entry(lead.window.at.place.clone()).or_default();
-        (lead.tries, *at_place) = (lead.tries + 1, *at_place + 1);
-        Some((index, *at_place == 1))
+        let at_site = self.tries_by_site.entry(lead.window.site).or_default();
+        (lead.tries, *at_site) = (lead.tries + 1, *at_site + 1);
+        Some((index, *at_site == 1))
     }
 
     /// The holds that put the rival inside a window. When all wait, the shortest hold ends first.
-    fn pry_open(&self, lead: usize, longest: Duration, is_first_try: bool, dice: &mut Dice) -> Vec<Rule> {
-        let Window { at, repeats, rival, before_rival, after_rival, .. } = &self.leads[lead].window;
+    fn pry_open(&self, window: &Window, longest: Duration, is_first_try: bool, dice: &mut Dice) -> Vec<Rule> {
+        let Window { at, repeats, before, before_rival, rival, after_rival, is_rival_first, .. } = window;
         let mut at = at.clone();
         if *repeats && !is_first_try && dice.chance(0.5) {
             at.nth = LATEST_ARRIVAL.powf(dice.unit()) as u64;
         }
-        let mut rules =
-            Vec::from_iter(before_rival.iter().map(|before| self.hold(before, longest / 2, None)));
+        // On its way, the rival may need the lock that the thread would be held with.
+        let before = before.as_ref().filter(|_| !is_rival_first && dice.chance(0.5));
+        let before_rival = Some(before_rival).filter(|_| *is_rival_first || before.is_some());
+        let preludes = [
+            before.map(|at| self.hold(at, longest / 4, None)),
+            before_rival.map(|at| self.hold(at, longest / 2, None)),
+        ];
+        let mut rules = Vec::from_iter(preludes.into_iter().flatten());
         match (if is_first_try { 0 } else { dice.below(5) }, after_rival) {
             (1 | 2, Some(after)) => {
                 rules.extend([self.hold(&at, longest, None), self.hold(after, longest * 3 / 2, None)])
@@ -214,6 +232,20 @@ impl RacePlanner {
             (4, _) => rules.push(self.hold(&at, dice.log_between(SHORTEST_HOLD, longest), None)),
             _ => rules.push(self.hold(&at, longest, None)),
         }
+        rules
+    }
+
+    /// Holds every thread at each of its steps on one object, so that the steps come in a random order.
+    fn shuffle(&self, object: u64, longest: Duration, dice: &mut Dice) -> Vec<Rule> {
+        let windows = self.leads.iter().map(|lead| &lead.window).filter(|window| window.object == object);
+        let mut ranked =
+            Vec::from_iter(windows.map(|window| (window.weight * (0.5 + dice.unit()), &window.at)));
+        ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let mut taken = FxHashSet::default();
+        let points = ranked.into_iter().map(|(_, at)| at).filter(|at| taken.insert(*at)).take(MOST_SHUFFLED);
+        let mut rules =
+            Vec::from_iter(points.map(|at| self.hold(at, dice.between(longest / 20, longest), None)));
+        rules.reverse();
         rules
     }
 
@@ -266,7 +298,10 @@ fn arrival(point: &Point) -> Trigger {
     }
 }
 
-fn places(rules: &[Rule]) -> usize {
-    let places = rules.iter().flat_map(Rule::triggers).filter_map(Trigger::place);
-    places.collect::<std::collections::BTreeSet<_>>().len()
+fn fit_breakpoints(rules: &[Rule]) -> bool {
+    let triggers = || rules.iter().flat_map(Rule::triggers);
+    triggers().all(|one| {
+        let in_thread = triggers().filter(|other| other.caller.is_none() || other.caller == one.caller);
+        FxHashSet::from_iter(in_thread.filter_map(Trigger::place)).len() <= MOST_PLACES
+    })
 }

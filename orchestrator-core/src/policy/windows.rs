@@ -8,11 +8,13 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::trace::{Step, Touch, Trace};
 
 const UNDER_ONE_LOCK: f64 = 0.02;
 const AFTER_A_JOIN: f64 = 0.03;
+const AFTER_A_COUNTDOWN: f64 = 0.3;
 const SECOND_VISIT: f64 = 3.0;
 const LOCK_INVERSION: f64 = 8.0;
 /// What follows a conflict may be a conflict that the study cannot see, as inside a library.
@@ -24,7 +26,8 @@ const RECENT: usize = 12;
 const MOST_VISITS_PER_CELL: usize = 128;
 const MOST_VISITS_PER_PLACE: usize = 4;
 const MOST_LOCKS_HELD: usize = 4;
-const MOST_PER_PLACE: usize = 8;
+const LOOK_AHEAD: usize = 100;
+const MOST_PER_SITE: usize = 8;
 const MOST_WINDOWS: usize = 2000;
 
 /// What a study found.
@@ -48,11 +51,18 @@ pub struct Point {
 pub struct Window {
     pub at: Point,
     /// The place has more arrivals than the study saw.
-    pub(super) repeats: bool,
+    pub repeats: bool,
+    /// If the thread holds a lock there, where it takes it.
+    pub before: Option<Point>,
+    /// Where the rival can wait for it without holding a lock.
+    pub before_rival: Point,
     pub rival: Point,
-    /// If the rival came first, where it can wait without holding a lock.
-    pub(super) before_rival: Option<Point>,
-    pub(super) after_rival: Option<Point>,
+    pub after_rival: Option<Point>,
+    pub is_rival_first: bool,
+    /// The same for memory that the same places touch.
+    pub object: u64,
+    /// The same for windows in the same code. Unoptimised programs do all their locking at one place.
+    pub site: u64,
     pub weight: f64,
 }
 
@@ -62,11 +72,16 @@ struct Analysis<'a> {
     /// The steps of each actor.
     paths: Vec<Vec<usize>>,
     joins: Vec<Vec<usize>>,
+    counts: Vec<Vec<usize>>,
     /// For each step, the claims whose locks it holds, outermost first.
     locks: Vec<Vec<usize>>,
     /// For each step, the lists in `visits` of the cells that it touches.
     lists: Vec<Vec<usize>>,
     visits: Vec<Vec<usize>>,
+    /// The shape of each list.
+    objects: Vec<u64>,
+    /// The shape of what each lock's claim guards.
+    sections: FxHashMap<usize, u64>,
     /// Which actor took a lock inside another, by their cells.
     nestings: FxHashMap<(u64, u64), usize>,
 }
@@ -84,11 +99,11 @@ impl Lesson {
         let mut conflicts: Vec<Conflict> =
             analysis.paths.iter().flat_map(|path| analysis.along(path)).collect();
         conflicts.sort_by(|a, b| b.weight.total_cmp(&a.weight).then(a.step.cmp(&b.step)));
-        let mut taken = vec![0; trace.places.len()];
+        let mut taken = FxHashMap::<u64, usize>::default();
         conflicts.retain(|conflict| {
-            let taken = &mut taken[trace.steps[conflict.step].place];
+            let taken = taken.entry(analysis.site(conflict)).or_default();
             *taken += 1;
-            *taken <= MOST_PER_PLACE
+            *taken <= MOST_PER_SITE
         });
         let windows = conflicts.into_iter().take(MOST_WINDOWS).map(|conflict| analysis.window(conflict));
         let windows = windows.inspect(|window| log::debug!("{window:?}")).collect();
@@ -103,16 +118,21 @@ impl<'a> Analysis<'a> {
             trace,
             paths: vec![Vec::new(); actors],
             joins: vec![Vec::new(); actors],
+            counts: vec![Vec::new(); actors],
             locks: vec![Vec::new(); steps],
             lists: vec![Vec::new(); steps],
             visits: Vec::new(),
+            objects: Vec::new(),
+            sections: FxHashMap::default(),
             nestings: FxHashMap::default(),
         };
         for (index, step) in trace.steps.iter().enumerate() {
             analysis.paths[step.actor].push(index);
             analysis.joins[step.actor].extend((step.touch == Touch::Join).then_some(index));
+            analysis.counts[step.actor].extend((step.touch == Touch::Count).then_some(index));
         }
         analysis.list_visits();
+        analysis.objects = analysis.visits.iter().map(|visits| analysis.shape(visits)).collect();
         (0..actors).for_each(|actor| analysis.find_locks(actor));
         analysis
     }
@@ -152,7 +172,7 @@ impl<'a> Analysis<'a> {
         for (position, step) in path.iter().map(|index| self.step(*index)).enumerate() {
             match step.touch {
                 Touch::Claim => drop(open.insert(step.cells.start, position)),
-                Touch::Swap | Touch::Count | Touch::Write => {
+                Touch::Release | Touch::Count | Touch::Write => {
                     sections.extend(open.remove(&step.cells.start).map(|opened| (opened, position)));
                 }
                 _ => {}
@@ -166,6 +186,7 @@ impl<'a> Analysis<'a> {
             }
             if self.locks[claim].len() < MOST_LOCKS_HELD {
                 path[opened + 1..=closed].iter().for_each(|inside| self.locks[*inside].push(claim));
+                self.sections.insert(claim, self.shape(&path[opened..=closed]));
             }
         }
     }
@@ -202,7 +223,7 @@ impl<'a> Analysis<'a> {
         let (step, rival) = (self.step(index), self.step(rival_index));
         let (first, second) = (index.min(rival_index), index.max(rival_index));
         if step.actor == rival.actor
-            || (step.touch, rival.touch) == (Touch::Read, Touch::Read)
+            || [step, rival].iter().all(|step| matches!(step.touch, Touch::Read | Touch::Join))
             || (step.is_own && rival.is_own)
             || self.lineage(second).any(|(actor, time)| actor == self.step(first).actor && first < time)
         {
@@ -213,8 +234,9 @@ impl<'a> Analysis<'a> {
             _ if is_release => 0.1,
             Touch::Read | Touch::Write | Touch::Free => 4.0,
             Touch::Count if rival.touch == Touch::Count => 0.3,
-            Touch::Swap | Touch::Count => 2.0,
-            Touch::Claim | Touch::Call | Touch::System | Touch::Join => 1.0,
+            Touch::Swap | Touch::Release | Touch::Count => 2.0,
+            Touch::Claim | Touch::Call | Touch::System => 1.0,
+            Touch::Join => 0.5,
         };
         let is_inverted =
             |outer| self.nestings.get(&(step.cells.start, outer)).is_some_and(|by| *by != step.actor);
@@ -224,6 +246,7 @@ impl<'a> Analysis<'a> {
                 UNDER_ONE_LOCK,
             ),
             (self.is_joined(first, second), AFTER_A_JOIN),
+            (self.is_handed_over(first, second), AFTER_A_COUNTDOWN),
             (step.touch == Touch::Claim && self.held_cells(index).any(is_inverted), LOCK_INVERSION),
             // It then takes two holds.
             (rival_index < index, 0.6),
@@ -257,39 +280,72 @@ impl<'a> Analysis<'a> {
         })
     }
 
-    /// As when a thread acts on what it checked, or takes again a lock that it gave back.
+    /// Whether the thread that took `first` ended by counting something down, which the other then looked at.
+    fn is_handed_over(&self, first: usize, second: usize) -> bool {
+        let [giver, taker] = [first, second].map(|step| self.step(step).actor);
+        let is_seen = |count: &usize| {
+            let mut visits = self.lists[*count].iter().flat_map(|list| &self.visits[*list]);
+            visits.any(|visit| self.step(*visit).actor == taker && (*count..second).contains(visit))
+        };
+        self.paths[giver].last().is_some_and(|last| *last < second)
+            && self.trace.actors[giver].parent == Some(taker)
+            && self.counts[giver].iter().rev().take(RECENT).filter(|count| **count > first).any(is_seen)
+    }
+
+    /// As when a thread acts on what it checked, or takes again for something else a lock that it gave back.
     fn is_second_visit(&self, conflict: &Conflict, earlier: &Conflict) -> bool {
         let (step, before) = (self.step(conflict.step), self.step(earlier.step));
-        let is_lock = |touch| touch == Touch::Claim;
-        step.place != before.place
-            && if is_lock(step.touch) && is_lock(before.touch) {
-                step.cells == before.cells
-            } else {
-                !is_lock(before.touch)
+        match (self.sections.get(&conflict.step), self.sections.get(&earlier.step)) {
+            (Some(section), Some(other)) => step.cells == before.cells && section != other,
+            (_, Some(_)) => false,
+            (_, None) => {
+                step.place != before.place
                     && self.locks[earlier.step].is_empty()
                     && earlier.weight >= conflict.weight / SECOND_VISIT
                     && self.step(earlier.rival).actor == self.step(conflict.rival).actor
             }
+        }
     }
 
-    fn window(&self, Conflict { step, rival, weight }: Conflict) -> Window {
-        let rival_path = &self.paths[self.step(rival).actor];
-        let own_places: FxHashSet<usize> =
-            [step, rival].map(|step| self.step(step).place).into_iter().collect();
-        let later = rival_path[rival_path.partition_point(|other| *other <= rival)..].iter().take(RECENT);
-        let mut after_rival = later
-            .filter(|next| self.locks[**next].is_empty() && !own_places.contains(&self.step(**next).place));
-        let arrivals = &self.paths[self.step(step).actor];
-        let repeats = |later: &usize| {
-            self.step(*later).place == self.step(step).place && self.step(*later).is_last_seen
+    fn place_hash(&self, step: usize) -> u64 {
+        xxh3_64(self.trace.places[self.step(step).place].as_bytes())
+    }
+
+    /// Of the set of their places.
+    fn shape(&self, steps: &[usize]) -> u64 {
+        FxHashSet::from_iter(steps.iter().map(|step| self.place_hash(*step)))
+            .into_iter()
+            .fold(0, u64::wrapping_add)
+    }
+
+    fn object(&self, conflict: &Conflict) -> u64 {
+        self.lists[conflict.rival].first().map_or(0, |list| self.objects[*list])
+    }
+
+    fn site(&self, conflict: &Conflict) -> u64 {
+        let context = self.sections.get(&conflict.step).copied().unwrap_or_else(|| self.object(conflict));
+        self.place_hash(conflict.step) ^ context.rotate_left(1)
+    }
+
+    fn window(&self, conflict: Conflict) -> Window {
+        let Conflict { step, rival, weight } = conflict;
+        let later = |step: usize| {
+            let path = &self.paths[self.step(step).actor];
+            path[path.partition_point(|other| *other < step)..].iter().copied()
         };
+        let is_shared = |step: &usize| self.locks[*step].is_empty() && self.worst_conflict(*step).is_some();
+        let is_cut_off =
+            |other: usize| self.step(other).place == self.step(step).place && self.step(other).is_last_seen;
         Window {
             at: self.point(step),
-            repeats: arrivals.iter().any(repeats),
+            repeats: later(step).any(is_cut_off),
+            before: self.locks[step].first().map(|claim| self.point(*claim)),
+            before_rival: self.point(self.locks[rival].first().copied().unwrap_or(rival)),
             rival: self.point(rival),
-            before_rival: (rival < step)
-                .then(|| self.point(self.locks[rival].first().copied().unwrap_or(rival))),
-            after_rival: after_rival.next().map(|next| self.point(*next)),
+            after_rival: later(rival).skip(1).take(LOOK_AHEAD).find(is_shared).map(|next| self.point(next)),
+            is_rival_first: rival < step,
+            object: self.object(&conflict),
+            site: self.site(&conflict),
             weight,
         }
     }

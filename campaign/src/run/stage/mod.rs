@@ -154,6 +154,7 @@ impl<'a> Stage<'a> {
                 command.env("TMPDIR", data);
             }
         }
+        command.envs(self.go_processors().filter(|_| is_traced));
         command.stdin(Stdio::null()).stdout(output.writer()?).stderr(output.writer()?);
         let spawn = |command| self.launcher.spawn(command, &scenario.folder, place.host.as_ref());
         match &self.tracer {

@@ -32,6 +32,20 @@ impl Stage<'_> {
         Ok(())
     }
 
+    /// A held goroutine keeps its processor from the others, so Go gets spare ones, unless the user decides.
+    pub(super) fn go_processors(&self) -> Option<(&'static str, String)> {
+        const NAME: &str = "GOMAXPROCS";
+        // The rules for goroutines name no thread.
+        let holds = self
+            .job
+            .scenario
+            .rules
+            .iter()
+            .filter(|rule| rule.when.op == Some(Op::Reach) && rule.when.caller.is_none());
+        let spare = Some(holds.count()).filter(|holds| *holds > 1 && std::env::var_os(NAME).is_none())?;
+        Some((NAME, (std::thread::available_parallelism().ok()?.get() + spare).to_string()))
+    }
+
     /// Gives all threads their own scheduling back, and returns what the kernel refused.
     pub fn leave_threads(&mut self) -> Vec<String> {
         self.tracer.iter().for_each(Tracer::calm);
