@@ -57,25 +57,24 @@ impl Store {
     fn try_add_run(&mut self, campaign: CampaignId, run: &Run<'_>) -> Result<RunId> {
         let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let events = |layer| run.tally.events(layer) as i64;
-        transaction.execute(
+        let insert =
             "INSERT INTO runs (campaign, attempt, seed, disturbed, verdict, reason, seconds, cpu_seconds,
-                               fs_events, net_events, proc_events, rules)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            params![
-                campaign,
-                run.attempt as i64,
-                run.seed.to_string(),
-                run.disturbed,
-                run.verdict.name(),
-                run.verdict.reason(),
-                run.length.as_secs_f64(),
-                run.cpu.as_secs_f64(),
-                events(Layer::Fs),
-                events(Layer::Net),
-                events(Layer::Proc),
-                serde_json::to_string(run.rules)?,
-            ],
-        )?;
+                                        fs_events, net_events, proc_events, rules)
+                      VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        transaction.prepare_cached(insert)?.execute(params![
+            campaign,
+            run.attempt as i64,
+            run.seed.to_string(),
+            run.disturbed,
+            run.verdict.name(),
+            run.verdict.reason(),
+            run.length.as_secs_f64(),
+            run.cpu.as_secs_f64(),
+            events(Layer::Fs),
+            events(Layer::Net),
+            events(Layer::Proc),
+            serde_json::to_string(run.rules)?,
+        ])?;
         let id = transaction.last_insert_rowid();
 
         let folder = Self::run_folder(&self.folder, id);

@@ -46,7 +46,11 @@ impl Inspector {
     /// Inspects the calling thread's network namespace.
     pub fn start(config: Config, orchestrator: Arc<dyn Orchestrator>) -> Result<Self> {
         let keeps_bytes = config.duplicates || config.capture.is_some();
-        let number = if let Traffic::Queue(number) = config.traffic { number } else { queue::free_number() };
+        let number = match config.traffic {
+            Traffic::Queue(number) => number,
+            Traffic::Borrowed => queue::free_number(),
+            Traffic::Loopback | Traffic::Routed => queue::FIRST_OWN_NUMBER,
+        };
         let queue::Opened { queue, socket, verdicts, counters } = queue::open(number, keeps_bytes)?;
         let owners = (config.traffic == Traffic::Loopback).then(Owners::new).transpose();
         let owners = owners.context("cannot ask about sockets (the kernel needs the module sock_diag)")?;

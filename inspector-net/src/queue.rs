@@ -19,7 +19,7 @@ const RECEIVE_BUFFER: usize = 64 << 20;
 const VERDICTS_AT_ONCE: usize = 64;
 const VERDICT_LENGTH: usize = 32;
 /// Far from the numbers that people choose.
-const FIRST_OWN_NUMBER: u16 = 28_000;
+pub const FIRST_OWN_NUMBER: u16 = 28_000;
 /// One line for each bound queue of the namespace in which the file was opened.
 const COUNTERS: &str = "/proc/thread-self/net/netfilter/nfnetlink_queue";
 

@@ -36,17 +36,18 @@ impl Receiver {
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
+            let is_stopped = ready[1].any() == Some(true);
             for _ in 0..BATCH {
                 // Verdicts go out together once no more packets wait.
                 let next = self.receive().or_else(|| {
                     self.flush();
-                    self.receive().or_else(|| spinner.spin(|| self.receive()))
+                    self.receive().or_else(|| if is_stopped { None } else { spinner.spin(|| self.receive()) })
                 });
                 let Some(length) = next.transpose()? else { break };
                 priority.count(length);
             }
             self.flush();
-            if ready[1].any() == Some(true) {
+            if is_stopped {
                 return Ok(());
             }
         }
