@@ -275,11 +275,32 @@ fn a_run_whose_inspector_dies_is_an_error() {
     let campaign =
         lab.start(&format!("nmz run --json -j 1 -- sh -c '{}'", after_first("touch second; sleep 600")));
     eventually("the second run", || lab.path("second").exists());
-    let worker = children(children(campaign.pid())[0])[0];
+    let mut workers = children(campaign.pid()).into_iter().flat_map(children);
+    let worker = workers.find(|worker| !children(*worker).is_empty()).unwrap();
     lab.sh(&format!("kill -9 {worker}")).succeeds();
     let summary = campaign.wait().exits(2).says("could not be judged").json();
     assert_eq!(
         (&summary["passed"], &summary["failed"], &summary["errors"]),
         (&1.into(), &0.into(), &1.into())
     );
+}
+
+#[test]
+fn a_command_may_signal_its_whole_process_group() {
+    let lab = Lab::new();
+    let summary =
+        lab.sh(r#"nmz run --json --runs 8 -- sh -c 'trap "" TERM; kill 0; sleep 0.02'"#).succeeds().json();
+    assert_eq!(summary["passed"], 8);
+    lab.sh("nmz run -- sh -c 'kill -9 0'").exits(2).says("killed by SIGKILL");
+    assert_eq!(lab.sh("ls -A tmp").out, "");
+}
+
+#[test]
+fn a_run_finds_nothing_of_the_runs_before_it() {
+    let lab = Lab::new();
+    let script = r#"exec 9>lock; flock -n 9 || exit; sleep 600 &
+        mkdir $TMPDIR/new $NMZ_WORKING_DIR/new && ip address add 10.1.1.1 dev lo && [ $(ipcmk -Q | tr -cd 0-9) = 0 ]"#;
+    lab.write("script", script);
+    lab.sh("nmz run -j 1 --runs 20 --policy dumb -- sh script").succeeds().says("20 passed");
+    assert_eq!(lab.sh("ls -A tmp").out, "");
 }

@@ -96,22 +96,17 @@ fn a_change_that_the_program_makes_meanwhile_is_kept() {
 #[test]
 fn all_threads_and_the_children_of_each_are_found() {
     let lab = Lab::new();
-    // `nmz serve` has several threads, and `nmz run` starts each later run from a thread of its own.
+    // `nmz serve` has several threads, and a keeper of `nmz run` forks each run from a thread of its own.
     let server = lab.start("nmz serve").once_it_says("listening");
-    let campaign = lab.start("nmz run -j 1 --only fs -- sh -c 'mkdir first || exec sleep 600'");
-    let has_forked = |task: procfs::process::Task| {
-        task.tid != campaign.pid() && !task.children().unwrap_or_default().is_empty()
-    };
-    eventually("a thread has forked", || {
-        Process::new(campaign.pid()).unwrap().tasks().unwrap().flatten().any(has_forked)
-    });
+    let campaign = lab.start("nmz run -j 1 --only fs -- sh -c 'touch started; exec sleep 600'");
+    eventually("the run has started", || lab.path("started").exists());
 
     let _inspectors = [&server, &campaign]
         .map(|target| lab.start(&format!("nmz-proc attach --policy mild {}", target.pid())));
     let threads: Vec<i32> =
         Process::new(server.pid()).unwrap().tasks().unwrap().map(|task| task.unwrap().tid).collect();
     assert!(threads.len() > 2);
-    for thread in [threads, children(campaign.pid())].concat() {
+    for thread in threads.into_iter().chain(children(campaign.pid()).into_iter().flat_map(children)) {
         eventually("it is rescheduled", || scheduling(thread).0 == libc::SCHED_BATCH);
     }
     campaign.stop(Signal::SIGTERM);

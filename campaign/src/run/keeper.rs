@@ -43,6 +43,8 @@ fn keep(network: Network, campaign: &UnixStream, capture: Option<OwnedFd>) -> Re
 
     let status = sandbox::isolated_anew(network, |signals| {
         let outcome = signals.and_then(|signals| {
+            // Or a command's `kill 0` would reach the keeper.
+            setsid()?;
             capture.iter().try_for_each(dup2_stdout)?;
             supervise(&receive::<Job>(campaign)?, scratch_path, signals, campaign)
         });
