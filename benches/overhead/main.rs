@@ -12,6 +12,8 @@ use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 use orchestrator_core::policy::{Allowed, Choice, Delay};
 use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Remote, Scheduler, Server};
 use serde_json::Value;
@@ -97,7 +99,11 @@ fn output_of(command: &mut Command) -> String {
 
 /// Ends a line of the table, and returns whether `value` meets the goal, if there is one.
 fn judge(value: f64, goal: Option<f64>) -> bool {
-    let met = goal.is_none_or(|goal| value >= goal);
+    judge_by(|goal| value >= goal, goal)
+}
+
+fn judge_by(meets: impl Fn(f64) -> bool, goal: Option<f64>) -> bool {
+    let met = goal.is_none_or(meets);
     println!(
         "{}",
         goal.map_or(String::new(), |goal| format!("   goal {goal}: {}", if met { "met" } else { "MISSED" }))
@@ -187,17 +193,32 @@ fn campaign(folder: &Path, arguments: &[&str]) -> Value {
 }
 
 fn runs(scratch: &Path) -> bool {
-    let each = |target: &[&str]| {
-        let summary = campaign(scratch, &[&["--runs", "50", "-j", "1", "--policy", "dumb"], target].concat());
-        summary["seconds"].as_f64().unwrap() / 50.0
-    };
-    let plain = || 1.0 / loads::rate(|_| assert!(Command::new("true").status().unwrap().success()));
-    let seconds = medians([&plain, &|| each(&["--", "true"])]);
-    println!("\n{:28}{:>10}{:>10}", "one run of `true`", "ms", "/ plain");
-    for (name, time) in ["plain fork and exec", "nmz run, all layers"].iter().zip(seconds) {
-        println!("{name:28}{:10.2}{:10.1}", time * 1e3, time / seconds[0]);
-    }
-    true
+    const RUNS: u32 = 200;
+    let plain = || (0..RUNS).for_each(|_| assert!(Command::new("true").status().unwrap().success()));
+    let arguments = ["--runs", &RUNS.to_string(), "-j", "1", "--policy", "dumb", "--", "true"];
+    let nmz = || drop(campaign(scratch, &arguments));
+    let started = Instant::now();
+    let rows: [(&str, &dyn Fn() -> Duration, _); 2] =
+        [("wall time", &|| started.elapsed(), Some(6.0)), ("CPU time", &cpu_time, None)];
+    println!("\n{:28}{:>10}{:>10}{:>10}", "one run of `true`, ms", "plain", "nmz", "/ plain");
+    let rows = rows.map(|(name, clock, goal)| {
+        let each = |work: &dyn Fn()| {
+            let before = clock();
+            work();
+            ((clock() - before) / RUNS).as_secs_f64() * 1e3
+        };
+        let [plain, nmz] = medians([&|| each(&plain), &|| each(&nmz)]);
+        print!("{name:28}{plain:10.2}{nmz:10.2}{:10.1}", nmz / plain);
+        judge_by(|goal| nmz / plain <= goal, goal)
+    });
+    rows.iter().all(|met| *met)
+}
+
+/// Of this process and the children that it has waited for.
+fn cpu_time() -> Duration {
+    let usages = [UsageWho::RUSAGE_SELF, UsageWho::RUSAGE_CHILDREN].map(|who| getrusage(who).unwrap());
+    let micros = usages.map(|usage| (usage.user_time() + usage.system_time()).num_microseconds() as u64);
+    Duration::from_micros(micros.iter().sum())
 }
 
 fn hunt(scratch: &Path) -> bool {
