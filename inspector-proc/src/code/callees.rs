@@ -8,7 +8,7 @@ pub enum Callee {
     First(Touch),
     /// The same for the second argument.
     Second(Touch),
-    /// It loads or unloads a library.
+    /// It changes what is mapped.
     Loader,
 }
 
@@ -42,12 +42,12 @@ const C_FUNCTIONS: &[(Option<Callee>, &str)] = &[
          faccessat unlink* remove rename* link* symlink* mkdir* rmdir ftruncate* flock lockf* fcntl* dup dup2 kill \
          pthread_kill connect accept* bind listen send* recv* shutdown shm_* msgsnd msgrcv semop",
     ),
-    (Some(Callee::Loader), "dlopen dlmopen dlclose"),
+    (Some(Callee::Loader), "dlopen dlmopen dlclose mmap* shmat"),
     (
         None,
         "malloc calloc posix_memalign _Znw* _Zna* __errno_location __tls_get_addr __stack_chk_fail __cxa_* \
          __asan_* __tsan_* __ubsan_* _Unwind_* pthread_attr_* pthread_self pthread_*specific clock_gettime sig* \
-         mmap* munmap mprotect getenv __libc_start_main",
+         munmap mprotect getenv __libc_start_main",
     ),
 ];
 

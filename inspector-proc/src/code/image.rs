@@ -14,6 +14,7 @@ use object::read::elf::ElfFile64;
 use object::{
     Architecture, Object, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable, RelocationTarget,
 };
+use orchestrator_core::trace::Touch;
 use rustc_hash::FxHashMap;
 
 use super::Role;
@@ -23,6 +24,7 @@ use super::golang::Table;
 pub type Elf<'a> = ElfFile64<'a, object::LittleEndian>;
 
 const LONGEST_INSTRUCTION: u64 = 15;
+const ENTRY_LENGTH: u64 = 48;
 
 pub struct Image {
     pub name: String,
@@ -31,6 +33,9 @@ pub struct Image {
     pub goroutine_id: Option<u64>,
     /// The function that returns each new goroutine.
     pub(super) go_creator: Option<Range<u64>>,
+    /// Where the C library lies, if it is linked in.
+    pub(super) runtime: Range<u64>,
+    pub(super) is_stripped: bool,
     file: File,
     bytes: Mmap,
     /// Each with its offset in the file.
@@ -50,18 +55,27 @@ impl Image {
         let elf = Elf::parse(&*bytes).ok().filter(|elf| elf.architecture() == Architecture::X86_64)?;
         let segments =
             elf.segments().map(|s| (s.address()..s.address() + s.file_range().1, s.file_range().0)).collect();
-        Some(Self {
+        let (entry, is_static) = (elf.entry(), elf.section_by_name(".interp").is_none());
+        let mut image = Self {
             name: name.to_owned(),
             role: Role::of(name),
             goroutine_id: Table::find(&elf).map(|table| table.id_offset),
             go_creator: Table::find(&elf).and_then(Table::creator),
+            runtime: 0..0,
+            is_stripped: elf.symbol_table().is_none(),
             file,
             bytes,
             segments,
             callees: OnceCell::new(),
             places: OnceCell::new(),
             dwarf: OnceCell::new(),
-        })
+        };
+        if is_static && !name.contains(".so") && image.goroutine_id.is_none() {
+            // Linkers put the library after the program, starting with what the entry point calls.
+            let call = image.decoder(entry..entry + ENTRY_LENGTH).into_iter().find(Instruction::is_call_near);
+            image.runtime = call.map_or(0..0, |call| call.near_branch_target()..u64::MAX);
+        }
+        Some(image)
     }
 
     pub(super) fn elf(&self) -> Elf<'_> {
@@ -138,7 +152,9 @@ impl Image {
     }
 
     pub(super) fn callee(&self, address: u64) -> Option<Callee> {
-        self.callees.get_or_init(|| self.find_callees()).get(&address).copied()
+        let nameless =
+            (self.is_stripped && self.runtime.contains(&address)).then_some(Callee::First(Touch::Call));
+        self.callees.get_or_init(|| self.find_callees()).get(&address).copied().or(nameless)
     }
 
     fn find_callees(&self) -> FxHashMap<u64, Callee> {
@@ -162,6 +178,18 @@ impl Image {
                 }
             }
         }
+        let linked = (!self.runtime.is_empty())
+            .then(|| self.functions())
+            .into_iter()
+            .flatten()
+            .filter(|(start, ..)| self.runtime.contains(start));
+        callees.extend(linked.filter_map(|(start, _, name)| Some((start, Callee::in_library(name)?))));
+        // Position-independent code calls them through slots that hold only an address.
+        let slots = elf.dynamic_relocations().into_iter().flatten().filter(|_| !self.runtime.is_empty());
+        let slots =
+            Vec::from_iter(slots.filter_map(|(slot, to)| Some((slot, *callees.get(&(to.addend() as u64))?))));
+        callees.extend(slots);
+
         let in_go = self.go().into_iter().flat_map(Table::functions);
         let in_runtime = in_go.filter(|function| function.name().starts_with(['r', 's']));
         callees.extend(

@@ -29,7 +29,7 @@ pub enum Kind {
     SystemCall,
     /// A goroutine has been made, and is in rax.
     Birth,
-    /// It touches nothing, and lies between two visits to the only place of a loop or function.
+    /// It touches nothing, and lies between two visits to a place that a loop or function may visit alone.
     Milestone,
 }
 
@@ -41,7 +41,10 @@ impl Image {
                 (Vec::new(), [".rodata", ".got", ".data.rel.ro"].map(|name| self.section(name)));
             let constants: Vec<_> = constants.into_iter().flatten().collect();
             for function in self.unwound_functions() {
-                self.add_places(function, &constants, &mut places);
+                // With symbols, the calls into the C library say all.
+                if self.is_stripped || !self.runtime.contains(&function.start) {
+                    self.add_places(function, &constants, &mut places);
+                }
             }
             for function in self.go().into_iter().flat_map(Table::functions) {
                 if function.is_studied() {
@@ -76,15 +79,16 @@ impl Image {
             };
             let is_call =
                 instruction.mnemonic() == Mnemonic::Syscall || self.callee_of(&instruction).is_some();
-            let loop_start = match instruction.flow_control() {
-                FlowControl::Return => 0,
+            let is_milestone = match instruction.flow_control() {
+                FlowControl::Return => places.len() == known + 1,
                 FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch => {
-                    instruction.near_branch_target()
+                    places[known..].last().is_some_and(|last| *last >= instruction.near_branch_target())
                 }
-                _ => u64::MAX,
+                _ => false,
             };
-            let is_milestone =
-                places[known..].iter().rev().take(2).filter(|place| **place >= loop_start).count() == 1;
+            // Of the C library's own accesses, only locks say something about the program.
+            let is_atomic = instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg;
+            let is_private = is_private || (self.runtime.contains(&instruction.ip()) && !is_atomic);
             if is_call || is_milestone || (!is_private && accesses_memory(&instruction)) {
                 places.push(instruction.ip());
             }
@@ -93,6 +97,7 @@ impl Image {
 
     fn callee_of(&self, instruction: &Instruction) -> Option<Callee> {
         match (instruction.mnemonic(), instruction.op0_kind()) {
+            _ if self.runtime.contains(&instruction.ip()) => None,
             (Mnemonic::Call | Mnemonic::Jmp, OpKind::NearBranch64) => {
                 self.callee(instruction.near_branch64())
             }

@@ -75,7 +75,7 @@ impl Image {
     }
 
     /// The start, end and mangled name of each, sorted.
-    fn functions(&self) -> Vec<(u64, u64, &str)> {
+    pub(super) fn functions(&self) -> Vec<(u64, u64, &str)> {
         let elf = self.elf();
         let symbols = elf
             .symbols()

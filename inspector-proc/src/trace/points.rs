@@ -136,9 +136,13 @@ impl Inspector {
         };
         let awaited = process.points.iter().filter(|(_, index)| is_awaited(*index));
         let mut addresses = Vec::from_iter(BTreeSet::from_iter(awaited.map(|(address, _)| *address)));
-        let is_missing = |index| process.points.iter().all(|(_, found)| *found != index) && is_awaited(index);
-        let awaits_code = (0..self.points.0.len()).any(is_missing)
-            || (thread.is_loading && self.is_studied(thread.process));
+        // While a breakpoint is set, each switch to the thread costs more, so not all watch the loader.
+        let is_missing = |index| {
+            process.points.iter().all(|(_, found)| *found != index)
+                && (thread.process == id || is_awaited(index))
+        };
+        let awaits_code =
+            (0..self.points.0.len()).any(is_missing) || thread.is_loading && self.is_studied(thread.process);
         if addresses.len() > Registers::BREAKPOINTS {
             self.warn("a thread can be watched at four addresses at a time, and rules named more");
         }

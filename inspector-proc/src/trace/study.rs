@@ -381,9 +381,13 @@ impl Inspector {
         let number = student.place_number(image, address);
         let place = student.places[number].place;
         let thread = self.family.thread(id);
-        thread.is_stale |= std::mem::replace(&mut thread.is_loading, place.is_loader()) != place.is_loader();
+        let was_loading = std::mem::replace(&mut thread.is_loading, place.is_loader());
+        thread.is_stale |= was_loading != place.is_loader();
         let family = self.family.process_of(id);
         let space = family.space.as_mut()?;
+        if was_loading {
+            space.refresh(id, &mut self.library);
+        }
 
         if let Some(id_offset) = image.goroutine_id {
             let is_birth = place.kind == Kind::Birth;
@@ -413,7 +417,7 @@ impl Inspector {
         let (touch, mut nth) = (place.touch(registers).filter(|_| !is_repeat), 0);
         if !is_repeat && place.kind != Kind::Birth && !place.is_loader() {
             let is_lock = touch.as_ref().is_some_and(|(touch, _)| {
-                matches!(touch, Touch::Claim | Touch::Release | Touch::Swap | Touch::Count)
+                matches!(touch, Touch::Claim | Touch::Release | Touch::Swap | Touch::Count | Touch::Free)
             });
             (nth, rests) = student.visit(number, actor, is_lock, !family.has_spawned);
         }
@@ -421,9 +425,11 @@ impl Inspector {
             student.wake(process, space, None);
         }
         if let Some((touch, bytes)) = touch {
-            let is_own = bytes.start.wrapping_sub(registers.rsp) < OWN_STACK && image.goroutine_id.is_none()
+            let is_own = touch == Touch::Join
+                || bytes.start.wrapping_sub(registers.rsp) < OWN_STACK && image.goroutine_id.is_none()
                 || bytes.start.abs_diff(registers.fs_base) < OWN_STORAGE;
             let cells = student.cells(process, id, space, touch, bytes);
+            log::trace!("actor {actor} at {} #{nth}: {touch:?} {cells:x?}", student.trace.places[number]);
             student.trace.steps.push(Step {
                 actor,
                 place: number,

@@ -32,8 +32,10 @@ const UNSCALED: (f64, Duration) = (0.1, Duration::from_millis(250));
 /// One run in this many is studied, while studies are cheap.
 const STUDY_EVERY: u64 = 4;
 const STALL_CHANCE: f64 = 0.08;
-const SHUFFLE_CHANCE: f64 = 0.4;
+const SHUFFLE_CHANCE: f64 = 0.5;
 const MOST_SHUFFLED: usize = 10;
+/// Steps that weigh less than this share of the heaviest are left out of a shuffle.
+const SHUFFLED_SHARE: f64 = 0.02;
 const SERIAL_CHANCE: f64 = 0.75;
 /// A thread has four hardware breakpoints.
 const MOST_PLACES: usize = 4;
@@ -178,9 +180,9 @@ impl RacePlanner {
         let (index, is_first_try) = self.take_turn(dice)?;
         let Lead { seed, holds, window, .. } = &self.leads[index];
         let (seed, mut rules, longest) = (*seed, holds.clone(), self.outlasting(dice));
-        if self.planned > STUDY_EVERY
-            && dice.chance(if is_first_try { SHUFFLE_CHANCE / 2.0 } else { SHUFFLE_CHANCE })
-        {
+        let chance = if is_first_try { SHUFFLE_CHANCE / 3.0 } else { SHUFFLE_CHANCE };
+        let is_shuffle = self.planned > STUDY_EVERY && dice.chance(chance);
+        if is_shuffle {
             rules = self.shuffle(window.object, longest, dice);
         } else {
             rules.extend(self.pry_open(window, longest, is_first_try, dice));
@@ -191,7 +193,7 @@ impl RacePlanner {
             }
         }
         while !fit_breakpoints(&rules) {
-            rules.remove(0);
+            rules.remove(if is_shuffle { dice.below(rules.len() as u64) as usize } else { 0 });
         }
         Some((seed, rules))
     }
@@ -235,17 +237,26 @@ impl RacePlanner {
         rules
     }
 
-    /// Holds every thread at each of its steps on one object, so that the steps come in a random order.
+    /// Holds every thread at each of its steps on one object. Each thread's holds grow longer, which makes
+    /// all interleavings equally likely, and so those in which all are in the middle of something.
     fn shuffle(&self, object: u64, longest: Duration, dice: &mut Dice) -> Vec<Rule> {
         let windows = self.leads.iter().map(|lead| &lead.window).filter(|window| window.object == object);
-        let mut ranked =
-            Vec::from_iter(windows.map(|window| (window.weight * (0.5 + dice.unit()), &window.at)));
+        let mut ranked = Vec::from_iter(windows.map(|window| (window.weight * (0.5 + dice.unit()), window)));
         ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let mut taken = FxHashSet::default();
-        let points = ranked.into_iter().map(|(_, at)| at).filter(|at| taken.insert(*at)).take(MOST_SHUFFLED);
-        let mut rules =
-            Vec::from_iter(points.map(|at| self.hold(at, dice.between(longest / 20, longest), None)));
-        rules.reverse();
+        let (floor, mut taken) = (ranked[0].0 * SHUFFLED_SHARE, FxHashSet::default());
+        ranked.retain(|(weight, window)| {
+            *weight >= floor && taken.len() < MOST_SHUFFLED && taken.insert(&window.at)
+        });
+
+        // Goroutines have no names, and the nth to come to one place is likely the nth at the next.
+        let thread = |window: &Window| window.at.thread.clone().ok_or(window.at.nth);
+        ranked.sort_by_key(|(_, window)| (thread(window), window.position));
+        let mut rules = Vec::new();
+        for path in ranked.chunk_by(|a, b| thread(a.1) == thread(b.1)) {
+            let mut holds = Vec::from_iter(path.iter().map(|_| dice.between(longest / 20, longest)));
+            holds.sort();
+            rules.extend(path.iter().zip(holds).map(|((_, window), hold)| self.hold(&window.at, hold, None)));
+        }
         rules
     }
 

@@ -50,6 +50,8 @@ pub struct Point {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Window {
     pub at: Point,
+    /// How many steps the thread has taken by then.
+    pub position: usize,
     /// The place has more arrivals than the study saw.
     pub repeats: bool,
     /// If the thread holds a lock there, where it takes it.
@@ -338,6 +340,7 @@ impl<'a> Analysis<'a> {
             |other: usize| self.step(other).place == self.step(step).place && self.step(other).is_last_seen;
         Window {
             at: self.point(step),
+            position: self.paths[self.step(step).actor].partition_point(|other| *other < step),
             repeats: later(step).any(is_cut_off),
             before: self.locks[step].first().map(|claim| self.point(*claim)),
             before_rival: self.point(self.locks[rival].first().copied().unwrap_or(rival)),
