@@ -39,6 +39,16 @@ impl Dice {
         choices.get(self.below(choices.len() as u64) as usize)
     }
 
+    /// Each as likely as it is heavy.
+    pub fn pick_by<'a, T>(&mut self, choices: &'a [T], weight: impl Fn(&T) -> f64) -> Option<&'a T> {
+        let mut left = self.unit() * choices.iter().map(&weight).sum::<f64>();
+        let is_hit = |choice: &&T| {
+            left -= weight(choice);
+            left < 0.0
+        };
+        choices.iter().find(is_hit).or(choices.last())
+    }
+
     /// Uniform in `0.0..1.0`.
     pub fn unit(&mut self) -> f64 {
         (self.roll() >> 11) as f64 / (1u64 << 53) as f64

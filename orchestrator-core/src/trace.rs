@@ -45,6 +45,8 @@ pub struct Step {
     pub cells: Range<u64>,
     /// The cells are in the actor's own stack or thread-local storage, which a later thread may reuse.
     pub is_own: bool,
+    /// The place is in a C library that is linked in, whose own locks are sound.
+    pub is_runtime: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use addr2line::Loader;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
-use iced_x86::{Decoder, Instruction, Mnemonic};
+use iced_x86::{Decoder, Instruction, Mnemonic, Register};
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{
@@ -24,7 +24,8 @@ use super::golang::Table;
 pub type Elf<'a> = ElfFile64<'a, object::LittleEndian>;
 
 const LONGEST_INSTRUCTION: u64 = 15;
-const ENTRY_LENGTH: u64 = 48;
+/// How much of a function's start is read to tell what it is.
+const OPENING: u64 = 64;
 
 pub struct Image {
     pub name: String,
@@ -34,7 +35,7 @@ pub struct Image {
     /// The function that returns each new goroutine.
     pub(super) go_creator: Option<Range<u64>>,
     /// Where the C library lies, if it is linked in.
-    pub(super) runtime: Range<u64>,
+    pub runtime: Range<u64>,
     pub(super) is_stripped: bool,
     file: File,
     bytes: Mmap,
@@ -72,7 +73,7 @@ impl Image {
         };
         if is_static && !name.contains(".so") && image.goroutine_id.is_none() {
             // Linkers put the library after the program, starting with what the entry point calls.
-            let call = image.decoder(entry..entry + ENTRY_LENGTH).into_iter().find(Instruction::is_call_near);
+            let call = image.decoder(entry..entry + OPENING).into_iter().find(Instruction::is_call_near);
             image.runtime = call.map_or(0..0, |call| call.near_branch_target()..u64::MAX);
         }
         Some(image)
@@ -152,9 +153,17 @@ impl Image {
     }
 
     pub(super) fn callee(&self, address: u64) -> Option<Callee> {
-        let nameless =
-            (self.is_stripped && self.runtime.contains(&address)).then_some(Callee::First(Touch::Call));
-        self.callees.get_or_init(|| self.find_callees()).get(&address).copied().or(nameless)
+        let named = self.callees.get_or_init(|| self.find_callees()).get(&address).copied();
+        named.or_else(|| (self.is_stripped && self.runtime.contains(&address)).then(|| self.guess_callee(address)))
+    }
+
+    /// Only `free` and `realloc` begin by reading the size that lies before their argument.
+    fn guess_callee(&self, address: u64) -> Callee {
+        let reads_header = |instruction: Instruction| {
+            instruction.memory_base() == Register::RDI && instruction.memory_displacement64() as i64 == -8
+        };
+        let frees = self.decoder(address..address + OPENING).into_iter().any(reads_header);
+        Callee::First(if frees { Touch::Free } else { Touch::Call })
     }
 
     fn find_callees(&self) -> FxHashMap<u64, Callee> {

@@ -438,6 +438,7 @@ impl Inspector {
                 touch,
                 cells,
                 is_own,
+                is_runtime: image.runtime.contains(&address),
             });
         }
         let planted = student.processes.get_mut(&process)?;

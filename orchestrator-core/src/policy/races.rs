@@ -8,6 +8,7 @@
 //! Holds and studies are paid from one credit that each run adds to, so that a long program is slowed by
 //! a bounded share.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
@@ -30,9 +31,13 @@ const OUTLASTING: [Duration; 2] = [Duration::from_millis(20), Duration::from_sec
 const UNSCALED: (f64, Duration) = (0.1, Duration::from_millis(250));
 
 /// One run in this many is studied, while studies are cheap.
-const STUDY_EVERY: u64 = 4;
+const STUDY_EVERY: u64 = 3;
+/// These runs are studied with nothing held, to see the threads in a new order.
+const SURVEY_AT: [u64; 2] = [1, 5];
+const SURVEY_EVERY: u64 = 12;
 const STALL_CHANCE: f64 = 0.08;
 const SHUFFLE_CHANCE: f64 = 0.5;
+const RUNS_TO_FULL_SHUFFLING: f64 = 40.0;
 const MOST_SHUFFLED: usize = 10;
 /// Steps that weigh less than this share of the heaviest are left out of a shuffle.
 const SHUFFLED_SHARE: f64 = 0.02;
@@ -119,11 +124,12 @@ impl RacePlanner {
         let dice = &mut Dice::new(seed).fork(1);
         self.planned += 1;
         self.credit += self.length.mul_f64(CREDIT_SHARE).max(LEAST_CREDIT);
-        let study = self.study(dice);
+        let is_survey_due = SURVEY_AT.contains(&self.planned) || self.planned.is_multiple_of(SURVEY_EVERY);
+        let study = self.study(is_survey_due || self.planned.is_multiple_of(STUDY_EVERY), dice);
         let mut plan = Plan { seed, rules: Vec::new(), study };
-        // Every other study is of a new order, with nothing held.
-        if study.is_none() || self.studies.is_multiple_of(2) {
-            let aimed = (!dice.chance(STALL_CHANCE)).then(|| self.follow_lead(dice)).flatten();
+        if study.is_none() || !(is_survey_due || self.leads.is_empty()) {
+            let aimed =
+                (study.is_some() || !dice.chance(STALL_CHANCE)).then(|| self.follow_lead(dice)).flatten();
             (plan.seed, plan.rules) = aimed.unwrap_or_else(|| (seed, self.stall(dice)));
         }
         let can_spare_cores = self.credit > self.length.min(Ranking::LONGEST) && !self.leads.is_empty();
@@ -162,12 +168,9 @@ impl RacePlanner {
         }
     }
 
-    fn study(&mut self, dice: &mut Dice) -> Option<Study> {
-        let is_due = match self.last_study {
-            None => self.studies == 0,
-            Some((cost, _)) => self.planned > self.studies * STUDY_EVERY && self.credit > cost * 2,
-        };
-        if !is_due || self.programs.is_empty() {
+    fn study(&mut self, is_due: bool, dice: &mut Dice) -> Option<Study> {
+        let is_wanted = self.last_study.is_none_or(|(cost, _)| is_due && self.credit > cost * 2);
+        if !is_wanted || self.programs.is_empty() || self.awaits_study() {
             return None;
         }
         self.studies += 1;
@@ -177,25 +180,45 @@ impl RacePlanner {
     }
 
     fn follow_lead(&mut self, dice: &mut Dice) -> Option<(u64, Vec<Rule>)> {
+        let longest = self.outlasting(dice);
+        // Single windows come first, since most races need no more.
+        let shuffle_chance = SHUFFLE_CHANCE * (self.planned as f64 / RUNS_TO_FULL_SHUFFLING).min(1.0);
+        if dice.chance(shuffle_chance) {
+            let Lead { seed, window, .. } = &self.leads[self.busy_object(dice)?];
+            let mut rules = self.shuffle(window.object, longest, dice);
+            while !fit_breakpoints(&rules) {
+                rules.remove(dice.below(rules.len() as u64) as usize);
+            }
+            return Some((*seed, rules));
+        }
         let (index, is_first_try) = self.take_turn(dice)?;
         let Lead { seed, holds, window, .. } = &self.leads[index];
-        let (seed, mut rules, longest) = (*seed, holds.clone(), self.outlasting(dice));
-        let chance = if is_first_try { SHUFFLE_CHANCE / 3.0 } else { SHUFFLE_CHANCE };
-        let is_shuffle = self.planned > STUDY_EVERY && dice.chance(chance);
-        if is_shuffle {
-            rules = self.shuffle(window.object, longest, dice);
-        } else {
-            rules.extend(self.pry_open(window, longest, is_first_try, dice));
-            if !is_first_try && dice.chance(0.3) {
-                let (other, _) = self.take_turn(dice)?;
-                let hold = longest.mul_f64(if dice.chance(0.5) { 0.25 } else { 1.5 });
-                rules.insert(0, self.hold(&self.leads[other].window.at, hold, None));
-            }
+        let (seed, mut rules) =
+            (*seed, if is_first_try || dice.chance(0.5) { holds.clone() } else { Vec::new() });
+        rules.extend(self.pry_open(window, longest, is_first_try, dice));
+        if !is_first_try && dice.chance(0.3) {
+            let (other, _) = self.take_turn(dice)?;
+            let hold = longest.mul_f64(if dice.chance(0.5) { 0.25 } else { 1.5 });
+            rules.insert(0, self.hold(&self.leads[other].window.at, hold, None));
         }
         while !fit_breakpoints(&rules) {
-            rules.remove(if is_shuffle { dice.below(rules.len() as u64) as usize } else { 0 });
+            rules.remove(0);
         }
         Some((seed, rules))
+    }
+
+    /// A lead on some object, drawn by the object's weight and by how many steps there are to shuffle.
+    fn busy_object(&self, dice: &mut Dice) -> Option<usize> {
+        let mut objects = BTreeMap::<u64, (usize, f64, FxHashSet<&Point>)>::new();
+        for (index, Lead { window, .. }) in self.leads.iter().enumerate() {
+            let (_, weight, points) =
+                objects.entry(window.object).or_insert((index, 0.0, FxHashSet::default()));
+            *weight = window.weight.max(*weight);
+            points.extend((window.weight >= *weight * SHUFFLED_SHARE).then_some(&window.at));
+        }
+        let objects = Vec::from_iter(objects.into_values());
+        let size = |points: &FxHashSet<&Point>| points.len().min(MOST_SHUFFLED).pow(2) as f64;
+        dice.pick_by(&objects, |(_, weight, points)| weight * size(points)).map(|(index, ..)| *index)
     }
 
     /// The lead that promises most. Each try makes it, and the others at its site, promise less.
@@ -275,17 +298,12 @@ impl RacePlanner {
 
     /// Stops threads or processes at their birth, their end or a tick, which takes no knowledge of the code.
     fn stall(&self, dice: &mut Dice) -> Vec<Rule> {
-        let total: u64 = self.stalls.iter().map(|seen| seen.count).sum();
         let mut stall = |_| {
-            let mut left = dice.below(total);
-            let seen = self
-                .stalls
-                .iter()
-                .find(|seen| left.checked_sub(seen.count).map(|rest| left = rest).is_none())?;
+            let seen = dice.pick_by(&self.stalls, |seen| seen.count as f64)?;
             let outlasting = self.outlasting(dice);
             let time =
                 if dice.chance(0.5) { outlasting } else { dice.log_between(SHORTEST_HOLD, outlasting) };
-            Some(self.stop(Trigger::nth_of(&seen.class, left + 1), time, None))
+            Some(self.stop(Trigger::nth_of(&seen.class, dice.below(seen.count) + 1), time, None))
         };
         (0..=self.planned % 2).filter_map(&mut stall).collect()
     }

@@ -15,6 +15,7 @@ use crate::trace::{Step, Touch, Trace};
 const UNDER_ONE_LOCK: f64 = 0.02;
 const AFTER_A_JOIN: f64 = 0.03;
 const AFTER_A_COUNTDOWN: f64 = 0.3;
+const IN_THE_C_LIBRARY: f64 = 0.3;
 const SECOND_VISIT: f64 = 3.0;
 const LOCK_INVERSION: f64 = 8.0;
 /// What follows a conflict may be a conflict that the study cannot see, as inside a library.
@@ -92,6 +93,8 @@ struct Analysis<'a> {
 struct Conflict {
     step: usize,
     rival: usize,
+    /// The rival's first step that has to do with the window.
+    entry: usize,
     weight: f64,
 }
 
@@ -200,8 +203,11 @@ impl<'a> Analysis<'a> {
             let last = conflicts.last().filter(|last| position > 0 && last.step == path[position - 1]);
             if let Some(mut conflict) = self.worst_conflict(step) {
                 let recent = &conflicts[conflicts.len().saturating_sub(RECENT)..];
-                if recent.iter().any(|earlier| self.is_second_visit(&conflict, earlier)) {
+                if let Some(first) = recent.iter().rfind(|earlier| self.is_second_visit(&conflict, earlier)) {
                     conflict.weight *= SECOND_VISIT;
+                    if self.step(first.rival).actor == self.step(conflict.rival).actor {
+                        conflict.entry = conflict.rival.min(first.rival);
+                    }
                 }
                 conflicts.push(conflict);
             } else if let Some(last) = last.filter(|_| self.step(step).touch != Touch::Join) {
@@ -214,8 +220,9 @@ impl<'a> Analysis<'a> {
     /// Of equals, a rival that is still to come, since one hold lets it in.
     fn worst_conflict(&self, step: usize) -> Option<Conflict> {
         let rivals = self.lists[step].iter().flat_map(|list| &self.visits[*list]);
-        let conflicts =
-            rivals.filter_map(|&rival| Some(Conflict { step, rival, weight: self.weigh(step, rival)? }));
+        let conflicts = rivals.filter_map(|&rival| {
+            Some(Conflict { step, rival, entry: rival, weight: self.weigh(step, rival)? })
+        });
         conflicts.min_by(|a, b| {
             b.weight.total_cmp(&a.weight).then(a.rival.abs_diff(step).cmp(&b.rival.abs_diff(step)))
         })
@@ -247,6 +254,7 @@ impl<'a> Analysis<'a> {
                 self.held_cells(index).any(|cell| self.held_cells(rival_index).any(|other| other == cell)),
                 UNDER_ONE_LOCK,
             ),
+            (step.is_runtime, IN_THE_C_LIBRARY),
             (self.is_joined(first, second), AFTER_A_JOIN),
             (self.is_handed_over(first, second), AFTER_A_COUNTDOWN),
             (step.touch == Touch::Claim && self.held_cells(index).any(is_inverted), LOCK_INVERSION),
@@ -302,7 +310,6 @@ impl<'a> Analysis<'a> {
             (_, Some(_)) => false,
             (_, None) => {
                 step.place != before.place
-                    && self.locks[earlier.step].is_empty()
                     && earlier.weight >= conflict.weight / SECOND_VISIT
                     && self.step(earlier.rival).actor == self.step(conflict.rival).actor
             }
@@ -330,7 +337,7 @@ impl<'a> Analysis<'a> {
     }
 
     fn window(&self, conflict: Conflict) -> Window {
-        let Conflict { step, rival, weight } = conflict;
+        let Conflict { step, rival, entry, weight } = conflict;
         let later = |step: usize| {
             let path = &self.paths[self.step(step).actor];
             path[path.partition_point(|other| *other < step)..].iter().copied()
@@ -343,10 +350,10 @@ impl<'a> Analysis<'a> {
             position: self.paths[self.step(step).actor].partition_point(|other| *other < step),
             repeats: later(step).any(is_cut_off),
             before: self.locks[step].first().map(|claim| self.point(*claim)),
-            before_rival: self.point(self.locks[rival].first().copied().unwrap_or(rival)),
+            before_rival: self.point(self.locks[entry].first().copied().unwrap_or(entry)),
             rival: self.point(rival),
             after_rival: later(rival).skip(1).take(LOOK_AHEAD).find(is_shared).map(|next| self.point(next)),
-            is_rival_first: rival < step,
+            is_rival_first: entry < step,
             object: self.object(&conflict),
             site: self.site(&conflict),
             weight,
