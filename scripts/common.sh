@@ -60,6 +60,11 @@ need_clusters() {
     unpack nats-server nats-server
 }
 
+build_zoo() {
+    need make:make g++:g++ go:golang-go
+    make --silent --jobs "$(nproc)" -C examples/zoo OUT="$target/zoo"
+}
+
 # Debian's own Rust is older than the code needs.
 need_rust() {
     need cc:build-essential

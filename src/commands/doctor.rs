@@ -22,7 +22,7 @@ const CHECKS: [(&str, &[Ability], Probe); 6] = [
     ("hosts (veth)", &[Ability::Network], || Router::new()?.add_host("probe").map(drop)),
     ("threads: mild", &[], || threads(ThreadPolicy::Mild)),
     ("threads: real-time", &[], || threads(ThreadPolicy::Extreme).and(threads(ThreadPolicy::Dirichlet))),
-    ("threads: tracing and breakpoints", &[], tracing),
+    ("threads: tracing, breakpoints and priorities", &[], tracing),
 ];
 
 /// Exits 1 if anything is missing.

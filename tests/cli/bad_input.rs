@@ -73,17 +73,15 @@ fn a_missing_capability_is_found_up_front() {
     let lab = Lab::new();
     let cases = [
         ("sys_admin", "nmz run -- touch ran"),
-        ("sys_nice", "nmz run -- touch ran"),
         ("sys_admin", "nmz-fs run --dir . -- touch ran"),
         ("net_admin", "nmz-net --queue 1"),
-        ("sys_nice", "nmz-proc run -- touch ran"),
+        ("sys_admin", "nmz-proc run -- touch ran"),
     ];
     for (capability, command) in cases {
         let name = format!("CAP_{}", capability.to_uppercase());
         assert_refused(&lab, &format!("setpriv --bounding-set -{capability} {command}"), &[&name, "sudo"]);
     }
     assert!(!lab.path("ran").exists());
-    lab.sh("setpriv --bounding-set -sys_nice nmz run --only fs,net --runs 2 -- true").succeeds();
 }
 
 #[test]

@@ -30,8 +30,9 @@ fn pauses_and_downtimes_overlap_and_end() {
     let live = Live::start("", IDLE_NODES);
     let state =
         |node| live.process(node).and_then(|process| process.stat().ok()).map_or('-', |stat| stat.state);
-    let expect =
-        |states: &str| eventually(states, || String::from_iter(["n1", "n2", "n3"].map(state)) == states);
+    // A traced process shows its stop as `t`.
+    let states = || String::from_iter(["n1", "n2", "n3"].map(state)).to_uppercase();
+    let expect = |wanted: &str| eventually(wanted, || states() == wanted);
     let steps = [
         ("pause majority", "TTS"),
         ("pause n2 n3 --for 1h", "TTT"),

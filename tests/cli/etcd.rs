@@ -30,7 +30,7 @@ fn each_inspector_works_alone() {
     lab.sh("iptables -A INPUT -p tcp --dport 2379 -j NFQUEUE --queue-num 42 --queue-bypass").succeeds();
     put_and_get(&lab);
     packets.stop(Signal::SIGINT).succeeds().says("packets; held");
-    etcd.stop(Signal::SIGTERM).says("thread scans; held");
+    etcd.stop(Signal::SIGTERM).says("thread events; held");
 }
 
 #[test]

@@ -14,6 +14,8 @@ mod live;
 mod packets;
 mod partitions;
 mod power;
+mod races;
 mod support;
 mod threads;
+mod tracing;
 mod wrappers;

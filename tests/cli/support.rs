@@ -52,6 +52,15 @@ impl Lab {
         fs::read_to_string(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
     }
 
+    /// Builds `./name` from C, with the usual headers.
+    pub fn compile(&self, name: &str, flags: &str, source: &str) {
+        let headers =
+            "pthread semaphore signal stdatomic stdio stdlib sys/epoll sys/ptrace sys/wait time unistd dlfcn";
+        let headers: String = headers.split(' ').map(|header| format!(" -include {header}.h")).collect();
+        self.write(&format!("{name}.c"), source);
+        self.sh(&format!("cc -D_GNU_SOURCE -g -pthread{headers} {flags} -o {name} {name}.c")).succeeds();
+    }
+
     /// Writes rules.toml, each rule given as its lines joined by "; ".
     pub fn rules(&self, rules: &[&str]) {
         self.write(
@@ -60,13 +69,15 @@ impl Lab {
         );
     }
 
-    /// nmz's programs and examples are on the script's PATH, and $EXAMPLES names their sources.
+    /// nmz's programs and examples are on the script's PATH, $EXAMPLES names their sources, and
+    /// $ZOO the racy programs that scripts/test builds.
     fn command(&self, script: &str) -> Command {
         let built = Path::new(env!("CARGO_BIN_EXE_nmz")).parent().unwrap().display();
         let mut command = Command::new("sh");
         command.args(["-c", script]).current_dir(&self.0).stdin(Stdio::null());
         command.env("PATH", format!("{built}:{built}/examples:{}", std::env::var("PATH").unwrap()));
         command.env("EXAMPLES", concat!(env!("CARGO_MANIFEST_DIR"), "/examples"));
+        command.env("ZOO", format!("{built}/../zoo"));
         command.env("TMPDIR", self.path("tmp")).env("ETCDCTL_API", "3").env_remove("SUDO_UID");
         command
     }

@@ -116,7 +116,7 @@ fn all_threads_and_the_children_of_each_are_found() {
 fn a_command_and_its_orphans_are_rescheduled() {
     let lab = Lab::new();
     lab.write("orphan", "until chrt -p $$ | grep -q BATCH; do :; done; echo found");
-    lab.sh("nmz-proc run -- sh -c '(sh orphan &) | cat'").succeeds().says("found").says("thread scan");
+    lab.sh("nmz-proc run -- sh -c '(sh orphan &) | cat'").succeeds().says("found").says("thread event");
 }
 
 #[test]

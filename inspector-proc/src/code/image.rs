@@ -154,7 +154,9 @@ impl Image {
 
     pub(super) fn callee(&self, address: u64) -> Option<Callee> {
         let named = self.callees.get_or_init(|| self.find_callees()).get(&address).copied();
-        named.or_else(|| (self.is_stripped && self.runtime.contains(&address)).then(|| self.guess_callee(address)))
+        named.or_else(|| {
+            (self.is_stripped && self.runtime.contains(&address)).then(|| self.guess_callee(address))
+        })
     }
 
     /// Only `free` and `realloc` begin by reading the size that lies before their argument.

@@ -85,7 +85,10 @@ struct Inspector {
 /// What this machine or this process cannot do to threads.
 pub fn lacks() -> Vec<&'static str> {
     let lacks = [
-        (!may_reschedule(), "without CAP_SYS_NICE, threads get no priorities or nice values"),
+        (
+            !may_reschedule(),
+            "without CAP_SYS_NICE (sudo, or --cap-add SYS_NICE), threads get no priorities or nice values",
+        ),
         (
             !IS_X86_64,
             "only on x86-64 are threads held at places in their code, and deadlocks told from hangs",

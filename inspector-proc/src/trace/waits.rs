@@ -12,10 +12,15 @@ use crate::code::IS_X86_64;
 
 const READ: u64 = 0;
 const POLL: u64 = 7;
+const SELECT: u64 = 23;
+const PAUSE: u64 = 34;
 const WAIT4: u64 = 61;
+const SIGSUSPEND: u64 = 130;
 const FUTEX: u64 = 202;
 const EPOLL_WAIT: u64 = 232;
 const WAITID: u64 = 247;
+const PSELECT: u64 = 270;
+const PPOLL: u64 = 271;
 const EPOLL_PWAIT: u64 = 281;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,15 +71,17 @@ pub fn wait_of(thread: i32, horizon: Duration) -> Option<Wait> {
     let call: u64 = words.next()?.parse().ok()?;
     let arguments: Vec<u64> =
         words.map_while(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
-    let [first, second, third, fourth, ..] = arguments[..] else { return None };
+    let [first, second, third, fourth, fifth, ..] = arguments[..] else { return None };
     let is_long = |millis: u64| {
         u32::try_from(millis as i32).map_or(true, |millis| Duration::from_millis(millis.into()) > horizon)
     };
     let waits = match call {
         FUTEX => return futex(thread, first, second as i32, fourth, horizon),
-        WAIT4 | WAITID => true,
+        WAIT4 | WAITID | PAUSE | SIGSUSPEND => true,
         READ => matches!(Process::new(thread).ok()?.fd_from_fd(first as i32).ok()?.target, FDTarget::Pipe(_)),
         POLL => is_long(third) && is_sealed(thread)?,
+        PPOLL => third == 0 && is_sealed(thread)?,
+        SELECT | PSELECT => fifth == 0 && is_sealed(thread)?,
         EPOLL_WAIT | EPOLL_PWAIT => is_long(fourth) && is_sealed(thread)?,
         _ => false,
     };

@@ -343,6 +343,14 @@ impl<'a> Analysis<'a> {
             path[path.partition_point(|other| *other < step)..].iter().copied()
         };
         let is_shared = |step: &usize| self.locks[*step].is_empty() && self.worst_conflict(*step).is_some();
+        // The rival may have to do several things inside the window.
+        let path = &self.paths[self.step(entry).actor];
+        let earlier = path[..path.partition_point(|other| *other < entry)].iter().rev().take(RECENT);
+        let is_against = |other: &&usize| {
+            let conflict = self.worst_conflict(**other).filter(|_| self.locks[**other].is_empty());
+            conflict.is_some_and(|conflict| self.step(conflict.rival).actor == self.step(step).actor)
+        };
+        let entry = earlier.take_while(is_against).last().copied().unwrap_or(entry);
         let is_cut_off =
             |other: usize| self.step(other).place == self.step(step).place && self.step(other).is_last_seen;
         Window {
