@@ -4,6 +4,7 @@
 mod files;
 mod loads;
 mod network;
+mod races;
 mod traffic;
 
 use std::env;
@@ -31,7 +32,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 12] = [
+    let sections: [(&str, Section); 15] = [
         ("core", core),
         ("fs", files::beside_bindfs),
         ("db", files::databases),
@@ -42,6 +43,9 @@ fn main() -> ExitCode {
         ("proc", threads),
         ("run", runs),
         ("hunt", hunt),
+        ("zoo", races::zoo),
+        ("twins", races::twins),
+        ("traced", races::sound_programs),
         ("crash", crashes),
         ("cluster", network::clusters),
     ];
