@@ -521,3 +521,34 @@ fn a_call_of_sync_waits_for_a_strike_even_after_the_thaw() {
     scheduler.unhold(strike, ms(3));
     assert_eq!(scheduler.pop_due(ms(3)), Some(sync));
 }
+
+fn thread<'a>(name: &'a str, op: Op, target: &'a str) -> Event<'a> {
+    Event { node: "a", op, target, detail: Detail::Thread { name } }
+}
+
+#[test]
+fn idleness_ends_only_the_earliest_thread_hold_that_waits_for_something() {
+    let mut scheduler = with_rules(&[
+        "when = { op = 'start', target = 'fixed' }; do = { hold = '10ms' }",
+        "when = { op = 'start', target = 'late' }; do = { hold = '30ms' }; until = { op = 'idle' }",
+        "when = { op = 'start', target = 'early' }; do = { hold = '20ms' }; until = { op = 'exit' }",
+    ]);
+    let [_, late, early] =
+        ["fixed", "late", "early"].map(|name| scheduler.decide(&thread(name, Op::Start, name), ms(0)));
+    for expected in [Some(early), Some(late), None] {
+        scheduler.decide(&thread("", Op::Idle, ""), ms(1));
+        assert_eq!(scheduler.pop_due(ms(1)).map(Decision::Held), expected);
+        assert_eq!(scheduler.pop_due(ms(1)), None);
+    }
+}
+
+#[test]
+fn a_place_is_awaited_in_its_thread_until_its_last_arrival() {
+    let mut scheduler =
+        with_rules(&["when = { op = 'reach', target = 'f', caller = 'p.1', nth = 2 }; do = 'demote'"]);
+    let (own, other) = (thread("p.1", Op::Reach, "f"), thread("p.2", Op::Reach, "f"));
+    assert!(scheduler.awaits(&own) && !scheduler.awaits(&other));
+    let fates = [own, other, own].map(|event| scheduler.decide(&event, ms(0)));
+    assert_eq!(fates, [PROCEED, PROCEED, Decision::Now(Outcome::Demote)]);
+    assert!(!scheduler.awaits(&own));
+}

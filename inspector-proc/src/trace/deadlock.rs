@@ -1,15 +1,16 @@
 //! Proves that no thread of the run can ever go on. Where anything is in doubt, the timeout decides.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use procfs::process::all_processes;
 
+use super::family::Thread;
 use super::ptrace::{self, Resume, Status};
 use super::waits::{self, CpuClock, Wait};
 use super::{Inspector, POLL_INTERVAL};
-use crate::code::{self, Registers, Role};
+use crate::code::{self, Frame, Registers, Role};
 
 const GETITIMER: u64 = 36;
 const SYSCALL_INSTRUCTION: [u8; 2] = [0x0f, 0x05];
@@ -26,42 +27,48 @@ pub struct Deadlock {
 
 impl Inspector {
     pub(super) fn deadlock(&mut self, horizon: Duration) -> Option<Deadlock> {
-        let mut threads: Vec<i32> =
-            self.family.threads.keys().copied().filter(|id| !self.is_gone(*id)).collect();
+        let mut threads = Vec::from_iter(self.family.threads.keys().copied().filter(|id| !self.is_gone(*id)));
         threads.sort_unstable();
         self.are_stuck(&threads, horizon)?;
 
-        let mut places = BTreeMap::<String, Vec<String>>::new();
-        let mut go_programs = Vec::new();
-        for &id in &threads {
+        let (mut stacks, mut asked) = (Vec::new(), HashSet::new());
+        for id in threads {
             let registers = self.halt(id)?;
-            let is_first = threads
-                .iter()
-                .find(|other| self.family.threads[other].process == self.family.threads[&id].process)
-                == Some(&id);
-            let has_no_alarm = !is_first || self.has_alarm(id, registers) == Some(false);
-            let is_tool = self.family.process_of(id).program.role == Role::Tool;
+            let has_no_alarm =
+                !asked.insert(self.family.thread(id).process) || self.has_alarm(id, registers) == Some(false);
             let stack = has_no_alarm.then(|| self.stack(id, &registers));
             self.resume(id, Resume::Run(0));
-            let (stack, name) = (stack?, self.family.thread(id).name.clone());
-            if !is_tool && stack.first().is_some_and(|(image, _)| image.goroutine_id.is_some()) {
-                go_programs.extend(is_first.then_some((id, name)));
-            } else if !is_tool
-                || self.family.processes.values().all(|process| process.program.role == Role::Tool)
-            {
-                places.entry(code::describe_wait(&stack)).or_default().push(name);
+            stacks.push((id, stack?));
+        }
+        Some(self.describe(stacks))
+    }
+
+    /// Leaves out the shells and test runners that only wait for the program.
+    fn describe(&mut self, mut stacks: Vec<(i32, Vec<Frame>)>) -> Deadlock {
+        if self.family.processes.values().any(|process| process.program.role != Role::Tool) {
+            stacks.retain(|(id, _)| self.family.process_of(*id).program.role != Role::Tool);
+        }
+        let (mut places, mut lines) = (BTreeMap::<String, Vec<&str>>::new(), Vec::new());
+        let mut dumping = HashSet::new();
+        for (id, stack) in &stacks {
+            let Thread { process, name, .. } = &self.family.threads[id];
+            // The threads of a Go program all wait in its scheduler.
+            if stack.first().is_none_or(|(image, _)| image.goroutine_id.is_none()) {
+                places.entry(code::describe_wait(stack)).or_default().push(name);
+            } else if dumping.insert(process) {
+                ptrace::signal_thread(*process, *id, libc::SIGQUIT);
+                lines.push(format!("all goroutines of {name} wait, and its output says where"));
             }
         }
-        let waits = |names: &[String]| if names.len() == 1 { "waits" } else { "wait" };
-        let mut lines = Vec::from_iter(
-            places.iter().map(|(place, names)| format!("{} {}{place}", names.join(", "), waits(names))),
-        );
-        for (id, name) in &go_programs {
-            ptrace::signal_thread(self.family.thread(*id).process, *id, libc::SIGQUIT);
-            lines.push(format!("all goroutines of {name} wait, and its output says where"));
+        for (place, names) in places {
+            lines.push(format!(
+                "{} wait{}{place}",
+                names.join(", "),
+                if names.len() == 1 { "s" } else { "" }
+            ));
         }
         lines.sort();
-        Some(Deadlock { lines, is_dumping: !go_programs.is_empty() })
+        Deadlock { lines, is_dumping: !dumping.is_empty() }
     }
 
     fn are_stuck(&self, threads: &[i32], horizon: Duration) -> Option<()> {
@@ -88,7 +95,11 @@ impl Inspector {
     /// Stops a thread that is in a system call, or returns `None` with the thread going on.
     fn halt(&mut self, id: i32) -> Option<Registers> {
         ptrace::interrupt(id);
-        self.await_stop(id, Status::Paused)?;
+        let status = await_stop(id)?;
+        if status != Status::Paused {
+            self.handle(id, status);
+            return None;
+        }
         let registers =
             Registers::get(id).ok().map(|registers| registers.uninterrupted().unwrap_or(registers));
         if registers.is_none_or(|registers| registers.set(id).is_err() || !registers.will_restart()) {
@@ -96,18 +107,6 @@ impl Inspector {
             return None;
         }
         registers
-    }
-
-    fn await_stop(&mut self, id: i32, expected: Status) -> Option<()> {
-        let deadline = Instant::now() + STOP_WAIT;
-        while Instant::now() < deadline {
-            match ptrace::take(id) {
-                Some(status) if status == expected => return Some(()),
-                Some(status) => return Some(self.handle(id, status)).and(None),
-                None => thread::sleep(POLL_INTERVAL),
-            }
-        }
-        None
     }
 
     /// /proc does not show a pending `alarm`, so the thread is made to ask for it.
@@ -120,8 +119,7 @@ impl Inspector {
             (call, GETITIMER, -1, libc::ITIMER_REAL as u64, answer);
         asking.set(id).ok()?;
         ptrace::step(id);
-        let status = (0..STOP_WAIT.as_micros() / POLL_INTERVAL.as_micros())
-            .find_map(|_| ptrace::take(id).or_else(|| Some(thread::sleep(POLL_INTERVAL)).and(None)));
+        let status = await_stop(id);
         let has_asked = Registers::get(id).is_ok_and(|after| after.rip == registers.rip && after.rax == 0);
         let space = self.space(id)?;
         let timer: Option<[u8; 32]> = space.read(answer);
@@ -132,5 +130,15 @@ impl Inspector {
             ptrace::signal_thread(self.family.thread(id).process, id, signal);
         }
         timer.filter(|_| has_asked).map(|timer| timer != [0; 32])
+    }
+}
+
+fn await_stop(thread: i32) -> Option<Status> {
+    let deadline = Instant::now() + STOP_WAIT;
+    loop {
+        match ptrace::take(thread) {
+            None if Instant::now() < deadline => thread::sleep(POLL_INTERVAL),
+            status => return status,
+        }
     }
 }

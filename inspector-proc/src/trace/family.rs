@@ -58,7 +58,7 @@ pub struct Program {
 pub struct Thread {
     pub process: i32,
     pub name: String,
-    pub children: u32,
+    children: u32,
     pub life: Life,
     /// How many events it waits for. It stops for them as soon as it can.
     pub holds: u32,
@@ -93,6 +93,11 @@ impl Family {
 
     pub fn process_of(&mut self, thread: i32) -> &mut Process {
         self.processes.get_mut(&self.threads[&thread].process).expect("a thread's process is known")
+    }
+
+    /// The youngest thread of each, since the main one may have ended.
+    pub fn one_of_each_process(&self) -> Vec<i32> {
+        self.processes.values().filter_map(|process| process.threads.last().copied()).collect()
     }
 
     /// Notes a process that has just begun its program, and has one thread.

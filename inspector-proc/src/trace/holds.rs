@@ -117,8 +117,7 @@ impl Inspector {
         if self.family.thread(id).life == Life::Ending || self.family.process_of(id).is_leaving {
             return;
         }
-        let longest =
-            Ranking::LONGEST + self.student.as_ref().map(|student| student.budget()).unwrap_or_default();
+        let longest = Ranking::LONGEST + self.course.budget;
         let ranks = self.ranks.take().filter(|ranks| !ranks.is_over());
         let ranked = ranks.map_or_else(|| Ranks::begin(ranking.is_wide, longest), Ok).and_then(|ranks| {
             let (ranks, thread) = (self.ranks.insert(ranks), self.family.thread(id));

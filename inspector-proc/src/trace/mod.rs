@@ -39,7 +39,7 @@ use self::family::Family;
 use self::looks::Looks;
 use self::points::Points;
 use self::ranks::Ranks;
-use self::study::Student;
+use self::study::Course;
 use crate::attributes::may_reschedule;
 use crate::code::{IS_X86_64, Library};
 
@@ -76,7 +76,7 @@ struct Inspector {
     points: Points,
     looks: Looks,
     ranks: Option<Ranks>,
-    student: Option<Student>,
+    course: Course,
     ended: Vec<(Pid, ExitStatus)>,
     findings: Findings,
     is_finished: bool,
@@ -160,7 +160,7 @@ impl Tracer {
     pub fn begin_workload(&self, study: Option<Study>) {
         self.send(move |inspector| {
             inspector.rearm();
-            inspector.student = study.map(Student::new);
+            inspector.course = study.map(Course::new).unwrap_or_default();
         });
     }
 
@@ -188,7 +188,7 @@ impl Tracer {
         self.wait_while(|inspector| inspector.family.threads.values().any(family::Thread::is_altered));
         self.ask(move |inspector| {
             inspector.is_finished = true;
-            inspector.findings.trace = inspector.student.take().map(Student::into_trace);
+            inspector.findings.trace = std::mem::take(&mut inspector.course).into_trace();
             inspector.findings.places = if describes { inspector.points.describe() } else { BTreeMap::new() };
             std::mem::take(&mut inspector.findings)
         })
@@ -227,7 +227,7 @@ impl Inspector {
             library: Library::default(),
             looks: Looks::default(),
             ranks: None,
-            student: None,
+            course: Course::default(),
             ended: Vec::new(),
             findings: Findings {
                 warnings: lacks().into_iter().map(Into::into).collect(),

@@ -59,7 +59,7 @@ impl Inspector {
         self.space(id).map(|space| space.stack(registers)).unwrap_or_default()
     }
 
-    fn refresh(&mut self, id: i32) {
+    pub(super) fn refresh(&mut self, id: i32) {
         if let Some(space) = &mut self.family.process_of(id).space {
             space.refresh(id, &mut self.library);
         }

@@ -188,7 +188,7 @@ impl Inspector {
 
     pub(super) fn forget(&mut self, id: i32) {
         self.ranks.iter().for_each(|ranks| ranks.restore(id));
-        self.student.iter_mut().for_each(|student| student.forget(id));
+        self.course.forget(id);
         self.family.remove(id);
     }
 
