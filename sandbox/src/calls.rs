@@ -1,11 +1,12 @@
 //! Notices the system calls that an inspector must know of and cannot see: sync(2) and syncfs(2), of which
 //! most kernels tell a FUSE file system nothing, and ptrace(2), which fails on a thread that nmz traces.
+//! LeakSanitizer calls that from a CLONE_UNTRACED helper, which would die at a breakpoint in its code.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::{mem, thread};
 
 use anyhow::{Context, Result};
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use nix::errno::Errno;
 
 const TRACEME: u64 = 0;
@@ -31,11 +32,15 @@ pub fn watch_calls(
             // SAFETY: the request matches the argument's type.
             let received =
                 unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) };
-            let mut is_repeated = false;
+            let (number, mut is_repeated) = (i64::from(call.data.nr), false);
             match (Errno::result(received), call.data.args) {
-                (Ok(_), _) if i64::from(call.data.nr) != libc::SYS_ptrace => on_sync(Some(call.pid as i32)),
+                (Ok(_), _) if matches!(number, libc::SYS_sync | libc::SYS_syncfs) => {
+                    on_sync(Some(call.pid as i32))
+                }
                 // The caller cannot stop to be let go while it waits here.
-                (Ok(_), [TRACEME, ..]) => is_repeated = let_go(call.pid as i32, false),
+                (Ok(_), [request, ..]) if request == TRACEME || number == libc::SYS_clone => {
+                    is_repeated = let_go(call.pid as i32, false)
+                }
                 (Ok(_), [_, target, ..]) => drop(let_go(target as i32, true)),
                 // A signal ended the call meanwhile. sync(2) has no way to tell its caller so.
                 (Err(Errno::ENOENT), _) => on_sync(None),
@@ -62,8 +67,11 @@ fn install_filter() -> nix::Result<OwnedFd> {
         |value: u32, equal: u8, unequal: u8| instruction(BPF_JMP | BPF_JEQ | BPF_K, value, equal, unequal);
     let mut filter = [
         load(mem::offset_of!(libc::seccomp_data, nr)),
-        skip_if(libc::SYS_sync as u32, 7, 0),
-        skip_if(libc::SYS_syncfs as u32, 6, 0),
+        skip_if(libc::SYS_sync as u32, 10, 0),
+        skip_if(libc::SYS_syncfs as u32, 9, 0),
+        skip_if(libc::SYS_clone as u32, 0, 2),
+        load(mem::offset_of!(libc::seccomp_data, args)),
+        instruction(BPF_JMP | BPF_JSET | BPF_K, libc::CLONE_UNTRACED as u32, 6, 5),
         skip_if(libc::SYS_ptrace as u32, 0, 4),
         load(mem::offset_of!(libc::seccomp_data, args)),
         skip_if(TRACEME as u32, 3, 0),

@@ -191,6 +191,18 @@ fn a_wait_that_time_or_a_signal_ends_is_no_deadlock() {
 }
 
 #[test]
+fn what_a_workload_leaves_waiting_or_waits_for_outside_is_no_deadlock() {
+    let lab = Lab::new();
+    lab.compile("leftover", "", "sem_t s; int main(void) { if (!fork()) sem_wait(&s); usleep(4300 + getenv(\"NMZ_SEED\")[2] % 10 * 80); }");
+    lab.sh("nmz run --runs 300 --policy dumb --only proc -- ./leftover").succeeds();
+
+    let source = "int main(int count, char **_) { sem_t *s = sem_open(\"gate\", 0100, 0600, 0); if (count > 1) return sem_post(s); return sem_wait(s); }";
+    lab.compile("gate", "", source);
+    let open_later = "until [ -e /dev/shm/sem.gate ]; do sleep 0.01; done; sleep 0.3; ./gate open";
+    lab.sh(&format!("mount -t tmpfs none /dev/shm; ({open_later}) & nmz run --runs 1 -- ./gate")).succeeds();
+}
+
+#[test]
 fn a_failure_file_of_format_3_still_replays() {
     let replay =
         concat!("nmz replay --store .nmz ", env!("CARGO_MANIFEST_DIR"), "/tests/data/failure-format-3.toml");

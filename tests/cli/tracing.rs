@@ -66,6 +66,35 @@ fn signals_arrive_and_ignored_ones_interrupt_nothing() {
 }
 
 #[test]
+fn calls_that_only_tracing_interrupts_end_as_they_would() {
+    let lab = Lab::new();
+    let source = "char bytes[4 << 20];
+        int main(void) {
+            int pipes[2], parent = getpid(), pester, total = 0; pipe(pipes);
+            if (!(pester = fork())) for (;;) { kill(parent, SIGWINCH); usleep(500); }
+            if (!fork()) { close(pipes[1]); for (int n; (n = read(pipes[0], bytes, 1 << 16)) > 0; total += n) usleep(200); _exit(total != sizeof bytes); }
+            for (int i = 0; i < sizeof bytes; i++) bytes[i] = 1;
+            struct epoll_event event; int status;
+            if (epoll_wait(epoll_create(1), &event, 1, 20) != 0) return 1;
+            if (write(pipes[1], bytes, sizeof bytes) != sizeof bytes) return 2;
+            close(pipes[1]); wait(&status); kill(pester, SIGKILL);
+            return status ? 3 : 0;
+        }";
+    lab.compile("calls", "", source);
+    passes(&lab, "./calls");
+}
+
+#[test]
+fn a_program_that_handles_sigtrap_keeps_its_handler() {
+    let lab = Lab::new();
+    let source = "atomic_int shared; void note(int _) {}
+        void *work(void *_) { sigset_t all; sigfillset(&all); pthread_sigmask(SIG_BLOCK, &all, 0); shared++; return 0; }
+        int main(void) { signal(SIGTRAP, note); pthread_t t; pthread_create(&t, 0, work, 0); shared++; pthread_join(t, 0); raise(SIGTRAP); }";
+    lab.compile("trap", "", source);
+    lab.sh("nmz run --runs 30 -- ./trap").succeeds().says("handles SIGTRAP");
+}
+
+#[test]
 fn job_control_and_an_exec_from_a_thread_work() {
     let lab = Lab::new();
     let source = "void *leave(void *_) { execlp(\"sh\", \"sh\", \"-c\", \"exit 7\", NULL); return 0; }
@@ -84,7 +113,7 @@ fn job_control_and_an_exec_from_a_thread_work() {
 #[test]
 fn sanitizers_and_debuggers_work() {
     let lab = Lab::new();
-    for sanitizer in ["address", "thread", "undefined"] {
+    for sanitizer in ["address", "address -static-libasan", "thread", "undefined"] {
         lab.sh(&format!("cc -pthread -DFIXED -fsanitize={sanitizer} -o ledger $EXAMPLES/zoo/ledger.c"))
             .succeeds();
         // Older sanitizers cannot cope with the address randomisation of newer kernels.
@@ -112,7 +141,7 @@ fn a_jvm_and_its_signals_work() {
 fn attach_holds_at_a_place_and_takes_all_back_even_after_kill_9() {
     let lab = Lab::new();
     let source = "void step(void) {}
-        void *walk(void *_) { for (;;) { step(); usleep(1000); } }
+        void *walk(void *_) { struct epoll_event e; int poll = epoll_create(1); for (;;) { step(); if (epoll_wait(poll, &e, 1, 1)) exit(1); } }
         int main(void) { pthread_t t; pthread_create(&t, 0, walk, 0); puts(\"up\"); fflush(stdout); getchar(); pause(); }";
     lab.compile("walker", "", source);
     lab.rules(&[
@@ -128,7 +157,7 @@ fn attach_holds_at_a_place_and_takes_all_back_even_after_kill_9() {
         Process::new(target.pid()).unwrap().tasks().unwrap().flatten().map(describe).collect()
     };
     let own = state();
-    for signal in [Signal::SIGINT, Signal::SIGKILL] {
+    for signal in [Signal::SIGINT, Signal::SIGKILL].repeat(5) {
         let attach = format!("nmz-proc attach --policy pct --rules rules.toml {}", target.pid());
         let inspector = lab.start(&attach).once_it_says("third");
         assert!(

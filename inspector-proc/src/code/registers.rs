@@ -1,6 +1,7 @@
 //! The registers of a stopped x86-64 thread. On other processors every call fails.
 
 use std::ffi::c_void;
+use std::time::Duration;
 
 use iced_x86::Register;
 use nix::errno::Errno;
@@ -11,7 +12,15 @@ const USER_CODE_64: u64 = 0x33;
 const RESUME_FLAG: u64 = 1 << 16;
 /// Where the debug registers lie in the kernel's `struct user`.
 const DEBUG_REGISTERS: usize = 848;
-const ERESTARTNOHAND: i64 = 514;
+/// The kernel's ERESTARTNOHAND.
+const RESTART: u64 = -514i64 as u64;
+
+const WRITE: i64 = 1;
+const CLOSE: i64 = 3;
+const SENDTO: i64 = 44;
+const RECVFROM: i64 = 45;
+const EPOLL_WAIT: i64 = 232;
+const EPOLL_PWAIT: i64 = 281;
 
 /// The kernel's `user_regs_struct`.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -77,13 +86,38 @@ impl Registers {
         Self { rip: self.rip - 1, flags: self.flags | RESUME_FLAG, ..self }
     }
 
-    /// Tracing interrupts calls such as `epoll_wait` even for an ignored signal. This has such a call
-    /// start again, unless a handler runs. `None` if no call was interrupted.
-    pub fn uninterrupted(self) -> Option<Self> {
-        const CLOSE: i64 = 3;
-        let is_interrupted =
-            self.call >= 0 && self.call != CLOSE && self.rax as i64 == -i64::from(libc::EINTR);
-        is_interrupted.then_some(Self { rax: -ERESTARTNOHAND as u64, ..self })
+    fn is_interrupted(&self) -> bool {
+        self.call >= 0 && self.call != CLOSE && self.rax as i64 == -i64::from(libc::EINTR)
+    }
+
+    /// Whether it was stopped on its way out of a call that failed with EINTR, or moved only some of its bytes.
+    pub fn is_cut_short(&self) -> bool {
+        let moves_all = matches!(self.call, WRITE | SENDTO)
+            || (self.call == RECVFROM && self.r10 == libc::MSG_WAITALL as u64);
+        self.is_interrupted() || (moves_all && (1..self.rdx).contains(&self.rax))
+    }
+
+    /// Has a call that failed with EINTR start again, unless a signal handler runs.
+    pub fn restarted(self) -> Self {
+        if self.is_interrupted() { Self { rax: RESTART, ..self } } else { self }
+    }
+
+    /// The same for what is left of a call that was cut short, of its bytes or of its time. `None` if that is all of it.
+    pub fn rest_of_call(self, waited: Duration) -> Option<Self> {
+        if !self.is_interrupted() {
+            return Some(Self { rax: RESTART, rsi: self.rsi + self.rax, rdx: self.rdx - self.rax, ..self });
+        }
+        let millis =
+            u64::try_from(self.r10 as i32).ok().filter(|_| matches!(self.call, EPOLL_WAIT | EPOLL_PWAIT))?;
+        Some(Self { r10: millis.saturating_sub(waited.as_millis() as u64), ..self.restarted() })
+    }
+
+    /// With the result of the whole call, given the registers at the end of its rest.
+    pub fn finished_by(self, rest: Self) -> Self {
+        Self {
+            rax: if self.is_interrupted() { rest.rax } else { self.rax + (rest.rax as i64).max(0) as u64 },
+            ..self
+        }
     }
 
     /// Whether it was stopped in a system call that had not ended.

@@ -29,6 +29,8 @@ impl Inspector {
     pub(super) fn deadlock(&mut self, horizon: Duration) -> Option<Deadlock> {
         let mut threads = Vec::from_iter(self.family.threads.keys().copied().filter(|id| !self.is_gone(*id)));
         threads.sort_unstable();
+        // The workload may be among those that have ended, and the rest only what it left behind.
+        self.ended.is_empty().then_some(())?;
         self.are_stuck(&threads, horizon)?;
 
         let (mut stacks, mut asked) = (Vec::new(), HashSet::new());
@@ -87,7 +89,8 @@ impl Inspector {
         };
         let is_stuck = !threads.iter().zip(waits()?).any(is_public)
             && all_processes().ok()?.all(|process| process.is_ok_and(is_known))
-            && threads.iter().all(|id| waits::state(*id) == Some('S') && !waits::has_timers(*id))
+            && threads.iter().all(|id| waits::state(*id) == Some('S'))
+            && !self.family.one_of_each_process().into_iter().any(waits::expects_signal)
             && clocks.iter_mut().all(|clock| clock.lap().is_zero());
         is_stuck.then_some(())
     }
@@ -95,13 +98,17 @@ impl Inspector {
     /// Stops a thread that is in a system call, or returns `None` with the thread going on.
     fn halt(&mut self, id: i32) -> Option<Registers> {
         ptrace::interrupt(id);
-        let status = await_stop(id)?;
+        let mut status = await_stop(id)?;
+        if status == Status::Calling {
+            self.handle(id, status);
+            status = await_stop(id)?;
+        }
         if status != Status::Paused {
             self.handle(id, status);
             return None;
         }
-        let registers =
-            Registers::get(id).ok().map(|registers| registers.uninterrupted().unwrap_or(registers));
+        self.family.thread(id).retry = None;
+        let registers = Registers::get(id).ok().map(Registers::restarted);
         if registers.is_none_or(|registers| registers.set(id).is_err() || !registers.will_restart()) {
             self.resume(id, Resume::Run(0));
             return None;

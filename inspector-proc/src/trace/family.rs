@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::holds::Update;
 use super::ptrace::{Resume, Status};
+use super::retries::Retry;
 use crate::code::{Role, Space};
 use crate::setting::Setting;
 
@@ -65,6 +66,7 @@ pub struct Thread {
     /// Set while it is stopped for them.
     pub parked: Option<Resume>,
     pub update: Option<Update>,
+    pub retry: Option<Retry>,
     /// Its hardware breakpoints, and whether they have to be looked over at its next stop.
     pub armed: Vec<u64>,
     pub is_stale: bool,
@@ -181,12 +183,5 @@ impl Program {
         let name = name.trim_end_matches(" (deleted)").to_owned();
         let is_system = SYSTEM_FOLDERS.iter().any(|folder| path.parent() == Some(Path::new(folder)));
         Self { role: Role::of(&name), name, is_system }
-    }
-}
-
-impl Thread {
-    /// Whether it would come to harm if the tracer just ended.
-    pub fn is_altered(&self) -> bool {
-        self.life != Life::Ending && !self.armed.is_empty()
     }
 }

@@ -3,10 +3,11 @@
 use nix::errno::Errno;
 use orchestrator_core::{Answer, Detail, Event, Op, Outcome, Ranking};
 
-use super::Inspector;
 use super::family::Life;
 use super::ptrace::{self, Resume};
 use super::ranks::Ranks;
+use super::retries::Stage;
+use super::{Inspector, waits};
 use crate::attributes::{Attributes, may_reschedule};
 use crate::setting::Setting;
 
@@ -61,21 +62,30 @@ impl Inspector {
             thread.parked = Some(how);
             return self.looks.expect_idleness(id);
         }
-        let is_stale = std::mem::take(&mut thread.is_stale);
+        let (is_stale, retry) =
+            (std::mem::take(&mut thread.is_stale), thread.retry.as_ref().map(|retry| retry.stage));
         if let (Some(update), Some(space)) = (thread.update.take(), &self.family.process_of(id).space) {
             let mut now = update.bytes.clone();
             if space.read_into(update.address, &mut now).is_some() && now != update.bytes {
                 space.write(update.address, &update.bytes);
             }
         }
-        if is_stale || is_leaving {
+        // A retry has changed its registers, and a trap that is on its way would kill it.
+        if is_leaving && retry.is_none() && !waits::is_due(id, libc::SIGTRAP) {
+            self.arm(id);
+            ptrace::detach(id, how);
+            return self.forget(id);
+        }
+        if is_leaving && how != Resume::Listen && retry.is_some_and(|stage| stage != Stage::Ended) {
+            ptrace::interrupt(id);
+        } else if is_stale && !is_leaving {
             self.arm(id);
         }
-        if is_leaving {
-            ptrace::detach(id, how);
-            self.forget(id);
-        } else {
-            ptrace::resume(id, how);
+        match (how, retry) {
+            (Resume::Run(signal), Some(Stage::Prepared | Stage::Entered)) => {
+                ptrace::resume(id, Resume::Follow(signal))
+            }
+            _ => ptrace::resume(id, how),
         }
     }
 

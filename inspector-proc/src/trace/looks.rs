@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::{Duration, Instant};
 
+use nix::sched::{sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
 use orchestrator_core::{Detail, Event, Op};
 use rustc_hash::FxHashMap;
 
@@ -86,6 +88,12 @@ impl Inspector {
             self.look_for_idleness(parked, since);
         }
         for (orphan, _) in self.family.early.extract_if(|_, (_, since)| *since + ORPHAN_WAIT <= now) {
+            let _ = sched_getaffinity(Pid::this()).and_then(|all| match &self.ranks {
+                Some(ranks) if sched_getaffinity(Pid::from_raw(orphan))? == ranks.cores => {
+                    sched_setaffinity(Pid::from_raw(orphan), &all)
+                }
+                _ => Ok(()),
+            });
             ptrace::detach(orphan, Resume::Run(0));
         }
         let orphans = self.family.early.values().map(|(_, since)| *since + ORPHAN_WAIT).min();

@@ -11,6 +11,7 @@ mod looks;
 mod points;
 mod ptrace;
 mod ranks;
+mod retries;
 mod stops;
 mod study;
 mod waits;
@@ -35,7 +36,7 @@ use parking_lot::Mutex;
 
 use self::alarm::Alarm;
 pub use self::deadlock::Deadlock;
-use self::family::Family;
+use self::family::{Family, Life};
 use self::looks::Looks;
 use self::points::Points;
 use self::ranks::Ranks;
@@ -79,6 +80,8 @@ struct Inspector {
     course: Course,
     ended: Vec<(Pid, ExitStatus)>,
     findings: Findings,
+    /// The program has received a SIGTRAP of its own.
+    uses_traps: bool,
     is_finished: bool,
 }
 
@@ -151,7 +154,7 @@ impl Tracer {
     /// The children that have ended.
     pub fn reap(&self) -> Vec<(Pid, ExitStatus)> {
         self.ask(|inspector| {
-            inspector.catch_up();
+            inspector.catch_up(None);
             std::mem::take(&mut inspector.ended)
         })
     }
@@ -185,9 +188,15 @@ impl Tracer {
     /// Lets every thread go as it was, and ends the tracer. Only with `describes` are places put in words.
     pub fn finish(&self, describes: bool) -> Findings {
         self.ask(Inspector::let_all_go);
-        self.wait_while(|inspector| inspector.family.threads.values().any(family::Thread::is_altered));
+        self.wait_while(|inspector| {
+            inspector.family.threads.values().any(|thread| thread.life != Life::Ending)
+        });
         self.ask(move |inspector| {
             inspector.is_finished = true;
+            // A breakpoint that is hit while the signal is blocked takes the program's handler away.
+            if inspector.uses_traps && !std::mem::take(&mut inspector.findings.programs).is_empty() {
+                inspector.warn("the program handles SIGTRAP, so the search only stalls its threads");
+            }
             inspector.findings.trace = std::mem::take(&mut inspector.course).into_trace();
             inspector.findings.places = if describes { inspector.points.describe() } else { BTreeMap::new() };
             std::mem::take(&mut inspector.findings)
@@ -233,6 +242,7 @@ impl Inspector {
                 warnings: lacks().into_iter().map(Into::into).collect(),
                 ..Findings::default()
             },
+            uses_traps: false,
             is_finished: false,
         }
     }
@@ -252,7 +262,7 @@ impl Inspector {
                 Ok(errand) => Some(errand),
                 Err(_) if self.family.is_empty() => inbox.recv().ok(),
                 Err(_) => match ptrace::peek(true) {
-                    Ok(Some(thread)) if self.collect(thread) => continue,
+                    Ok(first) if self.catch_up(first) => continue,
                     Err(Errno::EINTR) => None,
                     _ => inbox.recv_timeout(POLL_INTERVAL).ok(),
                 },
@@ -262,29 +272,20 @@ impl Inspector {
         }
     }
 
-    /// Handles the reports that are there now. Busy threads would have more for ever.
-    fn catch_up(&mut self) {
-        let mut stops = 2 * self.family.threads.len() + 1;
-        while let Ok(Some(thread)) = ptrace::peek(false) {
-            let ended = self.ended.len();
-            stops -= usize::from(self.collect(thread) && self.ended.len() == ended);
-            if stops == 0 || self.tracer.spawning.is_locked() {
+    /// Handles the reports that are there now, and returns whether there were any. All are taken first, or
+    /// the threads that the kernel lists first could keep the others waiting.
+    fn catch_up(&mut self, first: Option<i32>) -> bool {
+        let mut reports = Vec::new();
+        let no_spawn = self.tracer.spawning.try_lock();
+        for thread in first.into_iter().chain(std::iter::from_fn(|| ptrace::peek(false).ok()?)) {
+            if no_spawn.is_none() && !self.family.threads.contains_key(&thread) {
                 break;
             }
+            reports.extend(ptrace::take(thread).map(|status| (thread, status)));
         }
-    }
-
-    /// Returns false if the report has to wait.
-    fn collect(&mut self, thread: i32) -> bool {
-        let spawning = Arc::clone(&self.tracer.spawning);
-        let no_spawn = spawning.try_lock();
-        if no_spawn.is_none() && !self.family.threads.contains_key(&thread) {
-            return false;
-        }
-        let status = ptrace::take(thread);
         drop(no_spawn);
-        status.into_iter().for_each(|status| self.handle(thread, status));
-        true
+        reports.iter().for_each(|(thread, status)| self.handle(*thread, *status));
+        !reports.is_empty()
     }
 
     fn warn(&mut self, warning: impl Into<String>) {

@@ -174,14 +174,19 @@ impl Inspector {
                 self.points.0[index].stack = self.stack(id, registers);
             }
             if is_held {
-                self.family.thread(id).update = self.space(id).and_then(|space| update_at(space, registers));
+                self.family.thread(id).update =
+                    self.space(id).and_then(|space| update_at(id, space, registers));
             }
         }
         is_ours
     }
 }
 
-fn update_at(space: &Space, registers: &Registers) -> Option<Update> {
+fn update_at(thread: i32, space: &Space, registers: &Registers) -> Option<Update> {
+    // Only one core touches what a restartable sequence updates.
+    if ptrace::sequence_pointer(thread).is_some_and(|pointer| space.word(pointer) != Some(0)) {
+        return None;
+    }
     let module = space.module_at(registers.rip)?;
     let place = module.image.place(registers.rip.wrapping_sub(module.bias));
     let (_, operand) = place.touch(registers).filter(|_| place.kind == Kind::Update)?;

@@ -11,7 +11,8 @@ const FOLLOW_ALL: i32 = libc::PTRACE_O_TRACECLONE
     | libc::PTRACE_O_TRACEFORK
     | libc::PTRACE_O_TRACEVFORK
     | libc::PTRACE_O_TRACEEXEC
-    | libc::PTRACE_O_TRACEEXIT;
+    | libc::PTRACE_O_TRACEEXIT
+    | libc::PTRACE_O_TRACESYSGOOD;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
@@ -19,6 +20,8 @@ pub enum Status {
     /// It is about to receive this signal.
     Signal(i32),
     Spawned,
+    /// It is on its way into or out of a system call that is being followed.
+    Calling,
     Executed,
     Exiting,
     /// It was just born, was interrupted, or was continued.
@@ -32,6 +35,8 @@ pub enum Status {
 pub enum Resume {
     /// With this signal, or 0.
     Run(i32),
+    /// The same, up to the next start or end of a system call.
+    Follow(i32),
     /// Once its process is continued.
     Listen,
 }
@@ -66,6 +71,7 @@ pub fn step(thread: i32) {
 
 pub fn resume(thread: i32, how: Resume) {
     let _ = match how {
+        Resume::Follow(signal) => request(libc::PTRACE_SYSCALL, thread, signal),
         Resume::Run(signal) => request(libc::PTRACE_CONT, thread, signal),
         Resume::Listen => request(libc::PTRACE_LISTEN, thread, 0),
     };
@@ -81,6 +87,20 @@ pub fn message(thread: i32) -> Option<i32> {
     // SAFETY: the kernel writes one unsigned long.
     (unsafe { libc::ptrace(libc::PTRACE_GETEVENTMSG, thread, 0usize, &raw mut message) } == 0)
         .then_some(message as i32)
+}
+
+/// `None` if the maker has been killed since it stopped, for then the message is its exit status.
+pub fn newborn(maker: i32) -> Option<i32> {
+    message(maker).filter(|_| signal_code(maker).is_some_and(|code| code >> 8 != libc::PTRACE_EVENT_EXIT))
+}
+
+/// Where the thread keeps the address of the restartable sequence that it is in.
+pub fn sequence_pointer(thread: i32) -> Option<u64> {
+    const GET_RSEQ_CONFIGURATION: Request = 0x420f;
+    let mut area = 0u64;
+    // SAFETY: the kernel writes at most the eight bytes that it is told of.
+    let length = unsafe { libc::ptrace(GET_RSEQ_CONFIGURATION, thread, size_of::<u64>(), &raw mut area) };
+    (length > 0 && area != 0).then_some(area + 8)
 }
 
 /// Why the signal was sent.
@@ -111,6 +131,7 @@ pub fn take(thread: i32) -> Option<Status> {
     }
     Some(match (status >> 16, libc::WSTOPSIG(status)) {
         _ if !libc::WIFSTOPPED(status) => Status::Ended(ExitStatus::from_raw(status)),
+        (0, signal) if signal > libc::SIGRTMAX() => Status::Calling,
         (0, signal) => Status::Signal(signal),
         (libc::PTRACE_EVENT_EXEC, _) => Status::Executed,
         (libc::PTRACE_EVENT_EXIT, _) => Status::Exiting,

@@ -26,6 +26,8 @@ const DEMOTIONS: u32 = 12;
 /// Both stay below the kernel's interrupt threads, which have 50.
 const TRACER: u32 = DEMOTIONS + LEVELS + 1;
 const WATCHDOG: u32 = TRACER + 1;
+/// The watchdog reads the clock of each.
+const MOST_THREADS: usize = 100;
 const SLICE: Duration = Duration::from_millis(2);
 
 struct Ranked {
@@ -79,7 +81,12 @@ impl Ranks {
     pub fn rank(&self, thread: i32, name: &str, own: Setting, ranking: Ranking) -> nix::Result<()> {
         let (clock, mut state) = (CpuClock::open(thread), self.state.lock());
         let is_allowed = members(self.cores).all(|core| own.cores.is_set(core) == Ok(true));
-        if state.is_over || own.attributes.is_real_time() || !is_allowed || clock.is_none() {
+        if state.is_over
+            || state.threads.len() > MOST_THREADS
+            || own.attributes.is_real_time()
+            || !is_allowed
+            || clock.is_none()
+        {
             return Setting::get(thread)?.replace(own, thread);
         }
         // Equals would take turns at each stop.

@@ -7,9 +7,9 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use orchestrator_core::Op;
 
-use super::Inspector;
 use super::family::Life;
 use super::ptrace::{self, Resume, Status};
+use super::{Inspector, waits};
 use crate::code::Registers;
 use crate::scan::tree;
 
@@ -27,7 +27,7 @@ impl Inspector {
     pub(super) fn attach(&mut self, node: &str, root: i32) {
         let node: Rc<str> = node.into();
         for _ in 0..MOST_ATTACH_ROUNDS {
-            self.catch_up();
+            self.catch_up(None);
             let mut found = tree::scan([root]);
             found.retain(|thread| !self.family.threads.contains_key(&thread.id));
             for tree::Thread { id, process, .. } in found {
@@ -74,12 +74,14 @@ impl Inspector {
             }
             Status::Signal(libc::SIGTRAP) if self.is_own_trap(id) => {}
             Status::Signal(signal) => {
-                keep_calling(id);
+                self.uses_traps |= signal == libc::SIGTRAP;
+                self.keep_calling(id, Some(signal));
                 how = Resume::Run(signal);
             }
-            Status::Paused => keep_calling(id),
+            Status::Paused => self.keep_calling(id, None),
+            Status::Calling => self.follow_call(id).unwrap_or_default(),
             Status::Suspended => how = Resume::Listen,
-            Status::Spawned => ptrace::message(id).into_iter().for_each(|child| self.spawned(id, child)),
+            Status::Spawned => ptrace::newborn(id).into_iter().for_each(|child| self.spawned(id, child)),
             Status::Executed => self.executed(id),
             Status::Exiting => self.exiting(id, was_killed),
         }
@@ -124,8 +126,8 @@ impl Inspector {
         self.report(maker, Op::Spawn, &name);
         if let Some((status, _)) = self.family.early.remove(&child) {
             self.handle(child, status);
-        } else if !ptrace::signal_thread(self.family.thread(child).process, child, 0) {
-            // It was killed, and its end has been reported already.
+        } else if waits::state(child).is_none_or(|state| state == 'Z') {
+            // It was killed, and its end may have been reported already.
             self.forget(child);
         }
     }
@@ -178,7 +180,7 @@ impl Inspector {
 
     fn exiting(&mut self, id: i32, was_killed: bool) {
         let thread = self.family.thread(id);
-        (thread.life, thread.holds, thread.update) = (Life::Ending, 0, None);
+        (thread.life, thread.holds, thread.update, thread.retry) = (Life::Ending, 0, None, None);
         let name = thread.name.clone();
         self.study_exit(id);
         if !was_killed && ptrace::message(id).is_some_and(|status| libc::WIFEXITED(status)) {
@@ -188,8 +190,9 @@ impl Inspector {
 
     pub(super) fn forget(&mut self, id: i32) {
         self.ranks.iter().for_each(|ranks| ranks.restore(id));
-        self.course.forget(id);
+        let process = self.family.thread(id).process;
         self.family.remove(id);
+        self.course.forget(id, Some(process).filter(|process| !self.family.processes.contains_key(process)));
     }
 
     /// Its whole process is let go, each thread at its next stop. Returns whether it is traced.
@@ -213,11 +216,5 @@ impl Inspector {
         for thread in Vec::from_iter(self.family.threads.keys().copied()) {
             self.let_go(thread);
         }
-    }
-}
-
-fn keep_calling(thread: i32) {
-    if let Some(registers) = Registers::get(thread).ok().and_then(Registers::uninterrupted) {
-        let _ = registers.set(thread);
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
-use procfs::process::{FDTarget, MMPermissions, MMapPath, Process};
+use procfs::process::{FDTarget, MMPermissions, MMapPath, Process, Status};
 
 use crate::code::IS_X86_64;
 
@@ -125,7 +125,9 @@ fn is_sealed(thread: i32) -> Option<bool> {
 pub fn is_public(thread: i32, address: u64) -> bool {
     let maps = Process::new(thread).and_then(|process| process.maps()).into_iter().flatten();
     let is_nameless = |path: &MMapPath| match path {
-        MMapPath::Path(path) => path.to_string_lossy().ends_with(" (deleted)"),
+        MMapPath::Path(path) => {
+            ["/dev/zero", "/memfd:"].iter().any(|start| path.to_string_lossy().starts_with(start))
+        }
         _ => true,
     };
     !maps
@@ -133,6 +135,26 @@ pub fn is_public(thread: i32, address: u64) -> bool {
         .any(|map| !map.perms.contains(MMPermissions::SHARED) || is_nameless(&map.pathname))
 }
 
-pub fn has_timers(thread: i32) -> bool {
+/// Whether a timer or a descriptor could send the process a signal.
+pub fn expects_signal(thread: i32) -> bool {
+    let is_asynchronous = |info: fs::DirEntry| {
+        let text = fs::read_to_string(info.path()).ok()?;
+        let flags = text.lines().find_map(|line| line.strip_prefix("flags:"))?;
+        Some(i32::from_str_radix(flags.trim(), 8).ok()? & libc::O_ASYNC != 0)
+    };
+    let mut descriptors = fs::read_dir(format!("/proc/{thread}/fdinfo")).into_iter().flatten().flatten();
     !fs::read(format!("/proc/{thread}/timers")).is_ok_and(|timers| timers.is_empty())
+        || descriptors.any(|info| is_asynchronous(info) != Some(false))
+}
+
+fn status(thread: i32) -> Option<Status> {
+    Process::new(thread).and_then(|thread| thread.status()).ok()
+}
+
+pub fn catches(thread: i32, signal: i32) -> bool {
+    status(thread).is_some_and(|status| status.sigcgt >> (signal - 1) & 1 == 1)
+}
+
+pub fn is_due(thread: i32, signal: i32) -> bool {
+    status(thread).is_some_and(|status| (status.sigpnd & !status.sigblk) >> (signal - 1) & 1 == 1)
 }

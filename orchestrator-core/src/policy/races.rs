@@ -241,8 +241,7 @@ impl RacePlanner {
         if *repeats && !is_first_try && dice.chance(0.5) {
             at.nth = LATEST_ARRIVAL.powf(dice.unit()) as u64;
         }
-        // On its way, the rival may need the lock that the thread would be held with.
-        let before = before.as_ref().filter(|_| !is_rival_first && dice.chance(0.5));
+        let before = before.as_ref().filter(|_| is_first_try || dice.chance(0.5));
         let before_rival = Some(before_rival).filter(|_| *is_rival_first || before.is_some());
         let preludes = [
             before.map(|at| self.hold(at, longest / 4, None)),

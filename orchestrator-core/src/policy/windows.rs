@@ -55,7 +55,7 @@ pub struct Window {
     pub position: usize,
     /// The place has more arrivals than the study saw.
     pub repeats: bool,
-    /// If the thread holds a lock there, where it takes it.
+    /// If the thread holds a lock there that the rival needs on its way, where it takes it.
     pub before: Option<Point>,
     /// Where the rival can wait for it without holding a lock.
     pub before_rival: Point,
@@ -351,13 +351,17 @@ impl<'a> Analysis<'a> {
             conflict.is_some_and(|conflict| self.step(conflict.rival).actor == self.step(step).actor)
         };
         let entry = earlier.take_while(is_against).last().copied().unwrap_or(entry);
+        let is_needed = |claim: &&usize| {
+            let on_the_way = path.iter().filter(|other| (step..entry).contains(other));
+            on_the_way.map(|other| self.step(*other)).any(|other| other.cells == self.step(**claim).cells)
+        };
         let is_cut_off =
             |other: usize| self.step(other).place == self.step(step).place && self.step(other).is_last_seen;
         Window {
             at: self.point(step),
             position: self.paths[self.step(step).actor].partition_point(|other| *other < step),
             repeats: later(step).any(is_cut_off),
-            before: self.locks[step].first().map(|claim| self.point(*claim)),
+            before: self.locks[step].first().filter(is_needed).map(|claim| self.point(*claim)),
             before_rival: self.point(self.locks[entry].first().copied().unwrap_or(entry)),
             rival: self.point(rival),
             after_rival: later(rival).skip(1).take(LOOK_AHEAD).find(is_shared).map(|next| self.point(next)),

@@ -28,7 +28,8 @@ impl Supervisor<'_> {
         let started = Instant::now();
         while !self.await_end(workload, (started.elapsed() / 4).clamp(PAUSE[0], PAUSE[1]))? {
             let horizon = timeout + self.core.disturbed();
-            let Some(deadlock) = self.outages.is_empty().then(|| tracer.deadlock(horizon)).flatten() else {
+            let is_calm = self.outages.is_empty() && !self.core.idle().is_zero();
+            let Some(deadlock) = is_calm.then(|| tracer.deadlock(horizon)).flatten() else {
                 continue;
             };
             if deadlock.is_dumping {

@@ -43,8 +43,8 @@ impl Course {
             .then_some(Trace { is_partial: self.budget.is_zero(), ..self.student.trace })
     }
 
-    pub fn forget(&mut self, id: i32) {
-        self.student.forget(id);
+    pub fn forget(&mut self, thread: i32, process: Option<i32>) {
+        self.student.forget(thread, process);
     }
 }
 

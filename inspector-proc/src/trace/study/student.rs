@@ -66,9 +66,9 @@ impl Student {
         self.subject(scene.process).traps.cover(scene.space);
     }
 
-    pub fn forget(&mut self, id: i32) {
-        self.threads.remove(&id);
-        self.processes.remove(&id);
+    pub fn forget(&mut self, thread: i32, process: Option<i32>) {
+        self.threads.remove(&thread);
+        process.and_then(|process| self.processes.remove(&process));
     }
 
     /// A forked child has a copy of its parent's traps.
