@@ -70,10 +70,10 @@ fn calls_that_only_tracing_interrupts_end_as_they_would() {
     let lab = Lab::new();
     let source = "char bytes[4 << 20];
         int main(void) {
-            int pipes[2], parent = getpid(), pester, total = 0; pipe(pipes);
+            int pipes[2], parent = getpid(), pester, total = 0;
             if (!(pester = fork())) for (;;) { kill(parent, SIGWINCH); usleep(500); }
+            pipe(pipes);
             if (!fork()) { close(pipes[1]); for (int n; (n = read(pipes[0], bytes, 1 << 16)) > 0; total += n) usleep(200); _exit(total != sizeof bytes); }
-            for (int i = 0; i < sizeof bytes; i++) bytes[i] = 1;
             struct epoll_event event; int status;
             if (epoll_wait(epoll_create(1), &event, 1, 20) != 0) return 1;
             if (write(pipes[1], bytes, sizeof bytes) != sizeof bytes) return 2;
