@@ -116,7 +116,9 @@ impl Inspector {
         if let Some(ranking) = ranking.filter(|_| self.family.thread(maker).own.is_none()) {
             self.rank(maker, ranking);
         }
-        self.family.thread(child).own = self.family.thread(maker).own;
+        // The maker may have been put back since it made the child.
+        let restored = || self.ranks.as_ref().and_then(|_| Setting::get(maker).ok());
+        self.family.thread(child).own = self.family.threads[&maker].own.or_else(restored);
         match ranking.filter(|_| self.ranks.as_ref().is_some_and(|ranks| !ranks.is_over())) {
             Some(ranking) => self.rank(child, ranking),
             None => self.unrank(child),
