@@ -31,6 +31,8 @@ fn main() -> ExitCode {
     if be_measured(&Vec::from_iter(arguments.iter().map(String::as_str))) {
         return ExitCode::SUCCESS;
     }
+    // SAFETY: no other thread exists yet. Cargo sets the variable, and it would slow every `exec`.
+    unsafe { env::remove_var("LD_LIBRARY_PATH") };
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
     let sections: [(&str, Section); 15] = [
         ("core", core),

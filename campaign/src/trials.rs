@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use crate::run::{self, Job, Outcome};
+use crate::run::{self, Job, Layout, Outcome};
 use crate::wire;
 
 /// While a run is under way, this many more keepers clear their last away and prepare their next.
@@ -50,16 +50,11 @@ pub(crate) struct Runner<'a> {
     spares: Mutex<VecDeque<Berth>>,
 }
 
-/// What must be known of a job before its process can be made.
-#[derive(Clone, Copy, PartialEq)]
-struct Needs {
-    host_network: bool,
-    captures: bool,
-}
-
 /// A run's process that waits for its job.
 struct Berth {
-    needs: Needs,
+    layout: Layout,
+    /// Whether it has been sent the layout.
+    is_building: bool,
     socket: UnixStream,
     capture: Option<File>,
     /// Is dropped after the socket, without whose closing it would never end.
@@ -82,19 +77,26 @@ impl<'a> Runner<'a> {
     }
 
     fn try_perform(&self, job: &Job) -> Result<Outcome> {
-        let needs = Needs { host_network: job.scenario.host_network, captures: job.captures };
-        let berth = self.take_berth(needs).context("cannot start a run")?;
+        let layout = job.layout();
+        let mut berth = self.take_berth(&layout).context("cannot start a run")?;
+        berth.build();
         let outcome = self.converse(&berth, job).context("nmz's process for the run ended early")?;
         // If this fails, so will the start of another keeper, and that is reported.
-        self.spares.lock().extend(berth.keeper.prepare(needs));
+        if let Ok(mut spare) = berth.keeper.prepare(layout) {
+            // Copies of the user's folders may be large, and are made only for a run that takes place.
+            if job.scenario.dirs.is_empty() {
+                spare.build();
+            }
+            self.spares.lock().push_back(spare);
+        }
         Ok(Outcome { capture: berth.capture, ..outcome })
     }
 
-    fn take_berth(&self, needs: Needs) -> Result<Berth> {
+    fn take_berth(&self, layout: &Layout) -> Result<Berth> {
         let mut spares = self.spares.lock();
-        spares.retain(|spare| spare.needs == needs);
+        spares.retain(|spare| spare.layout == *layout);
         while spares.len() <= SPARE_KEEPERS {
-            spares.push_back(Keeper::start()?.prepare(needs)?);
+            spares.push_back(Keeper::start()?.prepare(layout.clone())?);
         }
         Ok(spares.pop_front().expect("there are spares"))
     }
@@ -113,6 +115,14 @@ impl<'a> Runner<'a> {
     }
 }
 
+impl Berth {
+    fn build(&mut self) {
+        if !std::mem::replace(&mut self.is_building, true) {
+            let _ = wire::send(&self.socket, &self.layout);
+        }
+    }
+}
+
 impl Keeper {
     fn start() -> Result<Self> {
         let (orders, theirs) = UnixStream::pair()?;
@@ -122,13 +132,13 @@ impl Keeper {
         Ok(Self { process: command.spawn()?, orders })
     }
 
-    fn prepare(self, needs: Needs) -> Result<Berth> {
+    fn prepare(self, layout: Layout) -> Result<Berth> {
         let (socket, theirs) = UnixStream::pair()?;
         let capture =
-            needs.captures.then(tempfile::tempfile).transpose().context("cannot make a temporary file")?;
+            layout.captures.then(tempfile::tempfile).transpose().context("cannot make a temporary file")?;
         let files = [theirs.as_fd()].into_iter().chain(capture.as_ref().map(File::as_fd));
-        wire::send_files(&self.orders, needs.host_network, files)?;
-        Ok(Berth { needs, socket, capture, keeper: self })
+        wire::send_files(&self.orders, layout.scenario.host_network, files)?;
+        Ok(Berth { layout, is_building: false, socket, capture, keeper: self })
     }
 }
 

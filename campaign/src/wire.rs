@@ -16,8 +16,13 @@ pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> Result<()> {
 }
 
 pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> Result<T> {
+    receive_next(&mut BufReader::new(socket))
+}
+
+/// For a message that another may follow at once.
+pub fn receive_next<T: DeserializeOwned>(messages: &mut impl BufRead) -> Result<T> {
     let mut line = String::new();
-    BufReader::new(socket).read_line(&mut line)?;
+    messages.read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)
 }
 

@@ -47,6 +47,11 @@ impl Local {
         Self { shared }
     }
 
+    /// For an orchestrator that has decided nothing yet.
+    pub fn replace(&self, scheduler: Scheduler) {
+        self.ask(|old, _| *old = scheduler);
+    }
+
     /// What is held already stays held.
     pub fn enter(&self, phase: Phase) {
         self.ask(|scheduler, now| scheduler.enter(phase, now));

@@ -13,9 +13,9 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::{dup2_stdout, setsid};
 use sandbox::{Network, Signals};
 
+use super::Outcome;
 use super::supervisor::supervise;
-use super::{Job, Outcome};
-use crate::wire::{receive, receive_files, send};
+use crate::wire::{receive_files, send};
 
 /// Takes orders on standard input, until the campaign closes that or dies.
 pub fn serve() -> Result<u8> {
@@ -46,7 +46,7 @@ fn keep(network: Network, campaign: &UnixStream, capture: Option<OwnedFd>) -> Re
             // Or a command's `kill 0` would reach the keeper.
             setsid()?;
             capture.iter().try_for_each(dup2_stdout)?;
-            supervise(&receive::<Job>(campaign)?, scratch_path, signals, campaign)
+            supervise(scratch_path, signals, campaign)
         });
         u8::from(send(campaign, &outcome.unwrap_or_else(|error| Outcome::error(&error))).is_err())
     })?;

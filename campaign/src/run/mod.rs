@@ -1,8 +1,9 @@
 //! One run, in a process of its own that is process 1 of the run's namespaces. It holds the core and
 //! the inspectors, so whatever a run leaks ends with it.
 //!
-//! The campaign writes a [`Job`] as one line of JSON to the run's socket, and an [`Outcome`] comes back
-//! the same way. If the campaign closes its end, or dies, the run is cancelled. Captured packets go to
+//! The campaign writes a [`Layout`] and then a [`Job`] to the run's socket, each as one line of JSON, and an
+//! [`Outcome`] comes back the same way.
+//! If the campaign closes its end, or dies, the run is cancelled. Captured packets go to
 //! the run's standard output.
 
 mod keeper;
@@ -18,7 +19,7 @@ use std::time::Duration;
 use history::Verdict;
 use orchestrator_core::policy::{Choice, Lesson, Site};
 use orchestrator_core::trace::Study;
-use orchestrator_core::{Fired, Report};
+use orchestrator_core::{Fired, Report, Rule};
 use serde::{Deserialize, Serialize};
 
 pub use self::keeper::serve;
@@ -43,6 +44,22 @@ pub(crate) struct Job {
     /// An undisturbed run has shown that the scenario works.
     pub is_proven: bool,
     pub study: Option<Study>,
+}
+
+/// What the hosts, folders and inspectors of a run depend on. Most runs of a campaign have the same.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    pub scenario: Scenario,
+    pub captures: bool,
+}
+
+impl Job {
+    pub fn layout(&self) -> Layout {
+        let mut scenario = self.scenario.clone();
+        scenario.rules.retain(Rule::looks_at_unsynced);
+        scenario.set_timeout(Duration::ZERO);
+        Layout { scenario, captures: self.captures }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -230,7 +230,7 @@ impl Inspector {
     fn new(tracer: Tracer, orchestrator: Arc<dyn Orchestrator>) -> Self {
         Self {
             tracer,
-            points: Points::new(orchestrator.places()),
+            points: Points::default(),
             orchestrator,
             family: Family::default(),
             library: Library::default(),

@@ -20,6 +20,7 @@ struct Target {
     stack: Vec<Frame>,
 }
 
+#[derive(Default)]
 pub struct Points(Vec<Target>);
 
 impl Points {
@@ -30,6 +31,10 @@ impl Points {
                 .map(|text| Target { spot: Spot::parse(&text), text, stack: Vec::new() })
                 .collect(),
         )
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn describe(&self) -> BTreeMap<String, String> {
@@ -69,7 +74,7 @@ impl Inspector {
     pub(super) fn load(&mut self, id: i32) {
         self.refresh(id);
         self.plant(id);
-        if self.points.0.is_empty() {
+        if self.points.is_empty() {
             return;
         }
         let (modules, mut points) = (self.space(id).map(|space| space.modules.clone()), Vec::new());

@@ -8,6 +8,7 @@ use nix::unistd::Pid;
 use orchestrator_core::Op;
 
 use super::family::Life;
+use super::points::Points;
 use super::ptrace::{self, Resume, Status};
 use super::{Inspector, waits};
 use crate::code::Registers;
@@ -164,6 +165,10 @@ impl Inspector {
     }
 
     fn begin_program(&mut self, id: i32) {
+        // The tracer may be started before the rules are known.
+        if self.points.is_empty() {
+            self.points = Points::new(self.orchestrator.places());
+        }
         self.note_program(id);
         self.load(id);
         self.begin_ticks(id);

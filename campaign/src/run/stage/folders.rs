@@ -15,7 +15,7 @@ use crate::control::Verb;
 impl Stage<'_> {
     pub(super) fn prepare_folders(&mut self) -> Result<()> {
         self.make_folders()?;
-        if (self.job.scenario.inspects(Layer::Fs) || self.tracer.is_some())
+        if (self.scenario.inspects(Layer::Fs) || self.tracer.is_some())
             && let Err(cause) = self.watch_calls()
         {
             self.mounts.iter().for_each(|(_, mount)| mount.disk().hinder(&cause));
@@ -24,7 +24,7 @@ impl Stage<'_> {
     }
 
     fn make_folders(&mut self) -> Result<()> {
-        let scenario = &self.job.scenario;
+        let scenario = self.scenario;
         self.launcher.make_folder(&self.scratch.join("work"))?;
         // Each entry is the backing folder, its mount point, its owner's place and its paths' prefix.
         let mut folders = Vec::new();

@@ -18,8 +18,8 @@ use nix::unistd::Pid;
 use orchestrator_core::{Layer, Orchestrator};
 use sandbox::{Host, Launcher, Router};
 
-use super::Job;
 use super::output::Output;
+use super::{Job, Layout};
 use crate::Scenario;
 use crate::control::{self, Account, Request};
 
@@ -52,7 +52,10 @@ impl Place {
 }
 
 pub struct Stage<'a> {
-    job: &'a Job,
+    scenario: &'a Scenario,
+    captures: bool,
+    /// What the commands of this very run are told.
+    variables: Vec<(&'static str, String)>,
     scratch: &'a Path,
     orchestrator: Arc<dyn Orchestrator>,
     launcher: Launcher,
@@ -66,15 +69,17 @@ pub struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    pub fn build(job: &'a Job, scratch: &'a Path, orchestrator: Arc<dyn Orchestrator>) -> Result<Self> {
-        let (launcher, places) = (Launcher::new()?, places(&job.scenario, scratch)?);
-        let tracer = job
-            .scenario
+    pub fn build(layout: &'a Layout, scratch: &'a Path, orchestrator: Arc<dyn Orchestrator>) -> Result<Self> {
+        let Layout { scenario, captures } = layout;
+        let (launcher, places) = (Launcher::new()?, places(scenario, scratch)?);
+        let tracer = scenario
             .inspects(Layer::Proc)
             .then(|| Tracer::start(Arc::clone(&orchestrator)))
             .transpose()?;
         let mut stage = Self {
-            job,
+            scenario,
+            captures: *captures,
+            variables: Vec::new(),
             scratch,
             orchestrator,
             launcher,
@@ -84,7 +89,7 @@ impl<'a> Stage<'a> {
             tracer,
             scanners: Vec::new(),
         };
-        if !job.scenario.host_network {
+        if !scenario.host_network {
             stage.prepare_network()?;
         }
         File::create(stage.history_file())?;
@@ -94,13 +99,18 @@ impl<'a> Stage<'a> {
         Ok(stage)
     }
 
+    pub fn assign(&mut self, job: &Job) {
+        self.variables.push(("NMZ_SEED", job.seed.to_string()));
+        self.variables.extend(threads::go_processors(&job.scenario.rules));
+    }
+
     pub fn client(&self) -> usize {
         self.places.len() - 1
     }
 
     /// The places that can crash, each with its index.
     pub fn crashable(&self) -> impl Iterator<Item = (usize, &Place)> {
-        self.places.iter().enumerate().filter(|(_, place)| self.job.scenario.can_crash(&place.name))
+        self.places.iter().enumerate().filter(|(_, place)| self.scenario.can_crash(&place.name))
     }
 
     pub fn serve_control(
@@ -141,11 +151,11 @@ impl<'a> Stage<'a> {
     }
 
     pub fn spawn(&self, place: usize, mut command: Command, output: &Output, is_traced: bool) -> Result<Pid> {
-        let (scenario, place) = (&self.job.scenario, &self.places[place]);
+        let (scenario, place) = (self.scenario, &self.places[place]);
         let nodes: Vec<&str> =
             self.places.iter().filter(|place| place.data.is_some()).map(|place| &*place.name).collect();
         command.env("NMZ_WORKING_DIR", self.scratch.join("work")).env("NMZ_MATERIALS_DIR", &scenario.folder);
-        command.env("NMZ_NODES", nodes.join(" ")).env("NMZ_SEED", self.job.seed.to_string());
+        command.env("NMZ_NODES", nodes.join(" ")).envs(self.variables.iter().cloned());
         command.env("NMZ_HISTORY", self.history_file());
         if let Some((index, data)) = &place.data {
             command.env("NMZ_NODE", &place.name).env("NMZ_INDEX", index.to_string());
@@ -154,7 +164,6 @@ impl<'a> Stage<'a> {
                 command.env("TMPDIR", data);
             }
         }
-        command.envs(self.go_processors().filter(|_| is_traced));
         command.stdin(Stdio::null()).stdout(output.writer()?).stderr(output.writer()?);
         let spawn = |command| self.launcher.spawn(command, &scenario.folder, place.host.as_ref());
         match &self.tracer {

@@ -20,10 +20,10 @@ use crate::node::MAIN;
 impl Stage<'_> {
     pub(super) fn prepare_network(&mut self) -> Result<()> {
         self.name_hosts()?;
-        if self.job.scenario.faults.contains(&Fault::PowerLoss) {
+        if self.scenario.faults.contains(&Fault::PowerLoss) {
             self.crashable().try_for_each(|(place, _)| self.skip_time_wait(place))?;
         }
-        if self.job.scenario.inspects(Layer::Net) {
+        if self.scenario.inspects(Layer::Net) {
             self.inspect_packets()?;
         }
         Ok(())
@@ -49,11 +49,11 @@ impl Stage<'_> {
     }
 
     fn inspect_packets(&mut self) -> Result<()> {
-        let scenario = &self.job.scenario;
+        let scenario = self.scenario;
         let mut hosts: Vec<_> =
             self.places.iter().map(|place| (IpAddr::from(place.address), place.name.clone())).collect();
         hosts.extend(scenario.is_bare().then(|| (Ipv6Addr::LOCALHOST.into(), MAIN.to_owned())));
-        let capture = self.job.captures.then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
+        let capture = self.captures.then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
         let config = Config {
             traffic: if scenario.is_bare() { Traffic::Loopback } else { Traffic::Routed },
             hosts,
@@ -76,7 +76,7 @@ impl Stage<'_> {
 
     /// Call it before a node's processes are killed, so that its peers hear nothing of that.
     pub fn power_off(&self, place: usize) -> Result<()> {
-        if self.job.scenario.is_bare() {
+        if self.scenario.is_bare() {
             return Ok(());
         }
         self.set_power(place, false)?;
@@ -86,15 +86,15 @@ impl Stage<'_> {
     /// Goes between a power cut and what starts next on that host. Returns whether the host has
     /// forgotten all its connections.
     pub fn power_on(&self, place: usize) -> Result<bool> {
-        let links = self.links().filter(|_| !self.job.scenario.is_bare());
+        let links = self.links().filter(|_| !self.scenario.is_bare());
         let hang_up = |local: SocketAddr, remote: SocketAddr| {
             let is_with_peer = local.ip() != remote.ip() && !remote.ip().is_loopback() && remote.port() != 0;
             if let (Some(links), true) = (links, is_with_peer) {
                 links.hang_up(local, remote);
             }
         };
-        let is_clean = self.job.scenario.host_network
-            || self.places[place].visit(|| connections::await_none(hang_up))?;
+        let is_clean =
+            self.scenario.host_network || self.places[place].visit(|| connections::await_none(hang_up))?;
         if links.is_some() {
             self.set_power(place, true)?;
         }
@@ -104,7 +104,7 @@ impl Stage<'_> {
     /// What the file inspectors ask. Each inspector has a thread of its own, so a sync could otherwise
     /// overtake the packet that was sent before it.
     pub(super) fn file_orchestrator(&self) -> Arc<dyn Orchestrator> {
-        match self.packets.as_ref().filter(|_| self.job.scenario.rules.iter().any(Rule::looks_at_unsynced)) {
+        match self.packets.as_ref().filter(|_| self.scenario.rules.iter().any(Rule::looks_at_unsynced)) {
             Some(packets) => {
                 Arc::new(PacketsFirst(Arc::clone(packets.receiver()), Arc::clone(&self.orchestrator)))
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use inspector_proc::{Config, Scanner, Tracer};
 use nix::unistd::Pid;
-use orchestrator_core::Op;
+use orchestrator_core::{Op, Rule};
 
 use super::Stage;
 
@@ -32,20 +32,6 @@ impl Stage<'_> {
         Ok(())
     }
 
-    /// A held goroutine keeps its processor from the others, so Go gets spare ones, unless the user decides.
-    pub(super) fn go_processors(&self) -> Option<(&'static str, String)> {
-        const NAME: &str = "GOMAXPROCS";
-        // The rules for goroutines name no thread.
-        let holds = self
-            .job
-            .scenario
-            .rules
-            .iter()
-            .filter(|rule| rule.when.op == Some(Op::Reach) && rule.when.caller.is_none());
-        let spare = Some(holds.count()).filter(|holds| *holds > 1 && std::env::var_os(NAME).is_none())?;
-        Some((NAME, (std::thread::available_parallelism().ok()?.get() + spare).to_string()))
-    }
-
     /// Gives all threads their own scheduling back, and returns what the kernel refused.
     pub fn leave_threads(&mut self) -> Vec<String> {
         self.tracer.iter().for_each(Tracer::calm);
@@ -56,4 +42,13 @@ impl Stage<'_> {
     pub fn reap(&self) -> Vec<(Pid, ExitStatus)> {
         self.tracer.as_ref().map_or_else(|| sandbox::reap().collect(), Tracer::reap)
     }
+}
+
+/// A held goroutine keeps its processor from the others, so Go gets spare ones, unless the user decides.
+pub(super) fn go_processors(rules: &[Rule]) -> Option<(&'static str, String)> {
+    const NAME: &str = "GOMAXPROCS";
+    // The rules for goroutines name no thread.
+    let holds = rules.iter().filter(|rule| rule.when.op == Some(Op::Reach) && rule.when.caller.is_none());
+    let spare = Some(holds.count()).filter(|holds| *holds > 1 && std::env::var_os(NAME).is_none())?;
+    Some((NAME, (std::thread::available_parallelism().ok()?.get() + spare).to_string()))
 }

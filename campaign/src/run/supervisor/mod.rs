@@ -9,7 +9,7 @@ mod steps;
 mod verdict;
 
 use std::collections::{HashMap, HashSet};
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -24,6 +24,7 @@ use crossbeam_channel::{Receiver, Sender};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use orchestrator_core::duration::brief;
+use orchestrator_core::policy::Dumb;
 use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Order, Phase, Scheduler};
 use parking_lot::Mutex;
 use sandbox::Signals;
@@ -33,10 +34,11 @@ use self::outages::Outage;
 use super::output::Output;
 use super::stage::Stage;
 use super::survey::Survey;
-use super::{Job, Log, Outcome};
+use super::{Job, Layout, Log, Outcome};
 use crate::Scenario;
 use crate::control::{Account, Request};
 use crate::node::CLIENT;
+use crate::wire::receive_next;
 
 type Answer = Sender<Result<Vec<Account>>>;
 
@@ -108,34 +110,29 @@ struct Supervisor<'a> {
     warnings: Vec<String>,
 }
 
-pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStream) -> Result<Outcome> {
-    let scenario = &job.scenario;
+/// Builds the stage while the campaign is still busy with another run, and then does the job.
+pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Result<Outcome> {
+    let mut messages = BufReader::new(campaign.try_clone()?);
+    let layout: Layout = receive_next(&mut messages)?;
+    let scenario = &layout.scenario;
     let (post, inbox) = crossbeam_channel::unbounded();
 
-    let policy = job.policy.build(scenario.allowed());
-    let mut scheduler = Scheduler::new(job.seed, policy, scenario.rules.clone()).recording();
-    if job.teaches {
-        scheduler = scheduler.learning(scenario.faults.iter().any(|fault| fault.is_crash()));
-    }
-    scheduler.enter(Phase::Quiet, Duration::ZERO);
     let excused = Arc::new(Mutex::new(HashSet::new()));
     let survey = Arc::new(Mutex::new(Survey { allowed: scenario.allowed(), ..Survey::default() }));
     let (orders, excuses, surveyor) = (post.clone(), Arc::clone(&excused), Arc::clone(&survey));
-    let disks = Arc::clone(&survey);
-    let scheduler = scheduler.probing(move |node, path| {
-        disks.lock().disks.get(node).into_iter().flatten().any(|disk| disk.has_unsynced(path))
-    });
     let nodes: Vec<String> = scenario.instances().map(|instance| instance.name).collect();
-    let core = Arc::new(Local::start(scheduler, move |order| match order {
+    let mut idle = Scheduler::new(0, Box::new(Dumb), Vec::new());
+    idle.enter(Phase::Quiet, Duration::ZERO);
+    let core = Arc::new(Local::start(idle, move |order| match order {
         Order::Survey { class, nth } => surveyor.lock().take(class, nth),
         // Not through the inbox, where the node's exit could overtake it. All nodes use the client's folders.
         Order::Excuse { node } if node == CLIENT => excuses.lock().extend(nodes.iter().cloned()),
         Order::Excuse { node } => drop(excuses.lock().insert(node)),
         order => drop(orders.send(Message::Order(order))),
     }));
-    listen(signals, campaign.try_clone()?, &core, &post);
+    let jobs = listen(signals, messages, &core, &post);
 
-    let (mut stage, requests) = (Stage::build(job, scratch, core.clone())?, post.clone());
+    let (mut stage, requests) = (Stage::build(&layout, scratch, core.clone())?, post.clone());
     stage.serve_control(move |request| {
         let (answer, answered) = crossbeam_channel::bounded(1);
         drop(requests.send(Message::Control(request, answer)));
@@ -144,6 +141,11 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
     for (index, place) in stage.crashable() {
         survey.lock().disks.insert(place.name.clone(), stage.disks_of(index).cloned().collect());
     }
+
+    let job = &jobs.recv()??;
+    let scenario = &job.scenario;
+    core.replace(scheduler(job, Arc::clone(&survey)));
+    stage.assign(job);
     let mut supervisor = Supervisor {
         scenario,
         job,
@@ -175,7 +177,26 @@ pub fn supervise(job: &Job, scratch: &Path, signals: Signals, campaign: &UnixStr
     supervisor.conclude(result)
 }
 
-fn listen(signals: Signals, mut campaign: UnixStream, core: &Arc<Local>, post: &Sender<Message>) {
+fn scheduler(job: &Job, survey: Arc<Mutex<Survey>>) -> Scheduler {
+    let Job { scenario, .. } = job;
+    let mut scheduler =
+        Scheduler::new(job.seed, job.policy.build(scenario.allowed()), scenario.rules.clone()).recording();
+    if job.teaches {
+        scheduler = scheduler.learning(scenario.faults.iter().any(|fault| fault.is_crash()));
+    }
+    scheduler.enter(Phase::Quiet, Duration::ZERO);
+    scheduler.probing(move |node, path| {
+        survey.lock().disks.get(node).into_iter().flatten().any(|disk| disk.has_unsynced(path))
+    })
+}
+
+/// Returns where the job will come.
+fn listen(
+    signals: Signals,
+    mut campaign: BufReader<UnixStream>,
+    core: &Arc<Local>,
+    post: &Sender<Message>,
+) -> Receiver<Result<Job>> {
     let (core, cancel_post, post) = (Arc::clone(core), post.clone(), post.clone());
     let cancel = move || {
         drop(cancel_post.send(Message::Cancel));
@@ -188,10 +209,13 @@ fn listen(signals: Signals, mut campaign: UnixStream, core: &Arc<Local>, post: &
         _ if received.asks_to_stop() && received.is_relayed() => on_signal(),
         _ => {}
     });
+    let (assign, jobs) = crossbeam_channel::bounded(1);
     thread::spawn(move || {
+        drop(assign.send(receive_next(&mut campaign)));
         let _ = campaign.read(&mut [0]);
         cancel();
     });
+    jobs
 }
 
 impl Supervisor<'_> {
