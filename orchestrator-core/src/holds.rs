@@ -48,13 +48,6 @@ impl Holds {
         }
     }
 
-    pub fn earliest(&self, tickets: impl Iterator<Item = Ticket>) -> Option<Ticket> {
-        tickets
-            .filter_map(|ticket| Some((*self.deadlines.get(&ticket)?, ticket)))
-            .min()
-            .map(|(_, ticket)| ticket)
-    }
-
     pub fn contains(&self, ticket: Ticket) -> bool {
         self.deadlines.contains_key(&ticket)
     }

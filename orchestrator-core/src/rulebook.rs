@@ -156,12 +156,15 @@ impl Rulebook {
         triggers.filter_map(Trigger::place).map(str::to_owned).collect()
     }
 
-    /// The threads that wait for an `until`.
-    pub fn waiting_threads(&self) -> impl Iterator<Item = Ticket> {
-        let entries = self.entries.iter().filter(|entry| {
-            matches!(entry.rule.action, Action::Hold(_)) && entry.rule.when.op.is_some_and(Op::stops_thread)
-        });
-        entries.flat_map(|entry| entry.waiting.iter().copied())
+    /// Of the threads that wait for an `until`, the one with the shortest hold. Deadlines would depend on timing.
+    pub fn first_waiting_thread(&self, holds: &Holds) -> Option<Ticket> {
+        let first = |Entry { rule, waiting, .. }: &Entry| match rule.action {
+            Action::Hold(time) if rule.when.op.is_some_and(Op::stops_thread) => {
+                waiting.iter().find(|ticket| holds.contains(**ticket)).map(|ticket| (time, *ticket))
+            }
+            _ => None,
+        };
+        self.entries.iter().filter_map(first).min().map(|(_, ticket)| ticket)
     }
 
     /// The triggers worth trying on events of `class`. The caller keeps the answer.

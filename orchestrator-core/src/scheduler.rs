@@ -207,7 +207,7 @@ impl Scheduler {
         };
         if event.op == Op::Idle {
             // Waiting is in vain. Only one goes on, since it may do what the others wait for.
-            let first = self.holds.earliest(self.rulebook.waiting_threads());
+            let first = self.rulebook.first_waiting_thread(&self.holds);
             first.into_iter().for_each(|ticket| self.holds.hasten(ticket, now));
         } else {
             self.end_waits(&hits.awaited_by, happens_at + HEAD_START);

@@ -45,7 +45,7 @@ pub struct Step {
     pub cells: Range<u64>,
     /// The cells are in the actor's own stack or thread-local storage, which a later thread may reuse.
     pub is_own: bool,
-    /// The place is in a C library that is linked in, whose own locks are sound.
+    /// The place is in the language's own code, such as a C library that is linked in.
     pub is_runtime: bool,
 }
 

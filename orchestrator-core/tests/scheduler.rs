@@ -527,7 +527,7 @@ fn thread<'a>(name: &'a str, op: Op, target: &'a str) -> Event<'a> {
 }
 
 #[test]
-fn idleness_ends_only_the_earliest_thread_hold_that_waits_for_something() {
+fn idleness_ends_only_the_shortest_thread_hold_that_waits_for_something() {
     let mut scheduler = with_rules(&[
         "when = { op = 'start', target = 'fixed' }; do = { hold = '10ms' }",
         "when = { op = 'start', target = 'late' }; do = { hold = '30ms' }; until = { op = 'idle' }",

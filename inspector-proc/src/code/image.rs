@@ -23,6 +23,9 @@ use super::golang::Table;
 
 pub type Elf<'a> = ElfFile64<'a, object::LittleEndian>;
 
+/// Parts of mangled names. Rust links in the code that starts and ends threads, where C calls a library.
+const RUST_THREAD_CODE: [&str; 6] =
+    ["3std6thread", "std..thread", "3std3sys3pal", "3std3sys6thread", "thread_local", "thread_parking"];
 const LONGEST_INSTRUCTION: u64 = 15;
 /// How much of a function's start is read to tell what it is.
 const OPENING: u64 = 64;
@@ -35,7 +38,7 @@ pub struct Image {
     /// The function that returns each new goroutine.
     pub(super) go_creator: Option<Range<u64>>,
     /// Where the C library lies, if it is linked in.
-    pub runtime: Range<u64>,
+    pub(super) runtime: Range<u64>,
     pub(super) is_stripped: bool,
     file: File,
     bytes: Mmap,
@@ -44,6 +47,7 @@ pub struct Image {
     /// The addresses that calls go to or through.
     callees: OnceCell<FxHashMap<u64, Callee>>,
     pub(super) places: OnceCell<Vec<u64>>,
+    thread_code: OnceCell<Vec<Range<u64>>>,
     dwarf: OnceCell<Option<Loader>>,
 }
 
@@ -69,6 +73,7 @@ impl Image {
             segments,
             callees: OnceCell::new(),
             places: OnceCell::new(),
+            thread_code: OnceCell::new(),
             dwarf: OnceCell::new(),
         };
         if is_static && !name.contains(".so") && image.goroutine_id.is_none() {
@@ -150,6 +155,16 @@ impl Image {
             }
         }
         functions
+    }
+
+    pub(super) fn is_runtime(&self, address: u64) -> bool {
+        let code = self.thread_code.get_or_init(|| {
+            let is_listed =
+                |(.., name): &(u64, u64, &str)| RUST_THREAD_CODE.iter().any(|part| name.contains(part));
+            self.functions().into_iter().filter(is_listed).map(|(start, end, _)| start..end).collect()
+        });
+        let around = code.get(code.partition_point(|function| function.end <= address));
+        self.runtime.contains(&address) || around.is_some_and(|function| function.contains(&address))
     }
 
     pub(super) fn callee(&self, address: u64) -> Option<Callee> {

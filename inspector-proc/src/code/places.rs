@@ -17,6 +17,7 @@ const OBJECT_SIZE: u64 = 4;
 pub struct Place {
     instruction: Instruction,
     pub kind: Kind,
+    pub is_runtime: bool,
     is_go: bool,
 }
 
@@ -124,7 +125,7 @@ impl Image {
             _ => Kind::Access(Touch::Read),
         };
         let kind = self.callee_of(&instruction).map_or(kind, Kind::Call);
-        Place { instruction, kind, is_go: self.goroutine_id.is_some() }
+        Place { instruction, kind, is_runtime: self.is_runtime(address), is_go: self.goroutine_id.is_some() }
     }
 }
 

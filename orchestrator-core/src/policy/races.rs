@@ -37,7 +37,7 @@ const SURVEY_AT: [u64; 2] = [1, 5];
 const SURVEY_EVERY: u64 = 12;
 const STALL_CHANCE: f64 = 0.08;
 const SHUFFLE_CHANCE: f64 = 0.5;
-const RUNS_TO_FULL_SHUFFLING: f64 = 40.0;
+const RUNS_TO_FULL_SHUFFLING: f64 = 50.0;
 const MOST_SHUFFLED: usize = 10;
 /// Steps that weigh less than this share of the heaviest are left out of a shuffle.
 const SHUFFLED_SHARE: f64 = 0.02;
@@ -207,7 +207,7 @@ impl RacePlanner {
         Some((seed, rules))
     }
 
-    /// A lead on some object, drawn by the object's weight and by how many steps there are to shuffle.
+    /// A lead on some object, drawn by the object's weight and by how many steps and threads there are to shuffle.
     fn busy_object(&self, dice: &mut Dice) -> Option<usize> {
         let mut objects = BTreeMap::<u64, (usize, f64, FxHashSet<&Point>)>::new();
         for (index, Lead { window, .. }) in self.leads.iter().enumerate() {
@@ -217,7 +217,10 @@ impl RacePlanner {
             points.extend((window.weight >= *weight * SHUFFLED_SHARE).then_some(&window.at));
         }
         let objects = Vec::from_iter(objects.into_values());
-        let size = |points: &FxHashSet<&Point>| points.len().min(MOST_SHUFFLED).pow(2) as f64;
+        let size = |points: &FxHashSet<&Point>| {
+            let threads = FxHashSet::from_iter(points.iter().map(|point| point.runner())).len();
+            (points.len().min(MOST_SHUFFLED).pow(2) * threads.clamp(2, 3).pow(2)) as f64
+        };
         dice.pick_by(&objects, |(_, weight, points)| weight * size(points)).map(|(index, ..)| *index)
     }
 
@@ -270,12 +273,10 @@ impl RacePlanner {
             *weight >= floor && taken.len() < MOST_SHUFFLED && taken.insert(&window.at)
         });
 
-        // Goroutines have no names, and the nth to come to one place is likely the nth at the next.
-        let thread = |window: &Window| window.at.thread.clone().ok_or(window.at.nth);
-        ranked.sort_by_key(|(_, window)| (thread(window), window.position));
+        ranked.sort_by_key(|(_, window)| (window.at.runner(), window.position));
         let mut rules = Vec::new();
-        for path in ranked.chunk_by(|a, b| thread(a.1) == thread(b.1)) {
-            let mut holds = Vec::from_iter(path.iter().map(|_| dice.between(longest / 20, longest)));
+        for path in ranked.chunk_by(|a, b| a.1.at.runner() == b.1.at.runner()) {
+            let mut holds = Vec::from_iter(path.iter().map(|_| dice.between(longest / 3, longest)));
             holds.sort();
             rules.extend(path.iter().zip(holds).map(|((_, window), hold)| self.hold(&window.at, hold, None)));
         }

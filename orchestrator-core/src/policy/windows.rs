@@ -14,8 +14,8 @@ use crate::trace::{Step, Touch, Trace};
 
 const UNDER_ONE_LOCK: f64 = 0.02;
 const AFTER_A_JOIN: f64 = 0.03;
-const AFTER_A_COUNTDOWN: f64 = 0.3;
-const IN_THE_C_LIBRARY: f64 = 0.3;
+const AFTER_A_COUNTDOWN: f64 = 0.1;
+const IN_THE_RUNTIME: f64 = 0.1;
 const SECOND_VISIT: f64 = 3.0;
 const LOCK_INVERSION: f64 = 8.0;
 /// What follows a conflict may be a conflict that the study cannot see, as inside a library.
@@ -46,6 +46,13 @@ pub struct Point {
     pub place: String,
     pub thread: Option<String>,
     pub nth: u64,
+}
+
+impl Point {
+    /// Tells threads apart. Of goroutines, the nth to come to one place is likely the nth at the next.
+    pub fn runner(&self) -> Result<&str, u64> {
+        self.thread.as_deref().ok_or(self.nth)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -254,7 +261,7 @@ impl<'a> Analysis<'a> {
                 self.held_cells(index).any(|cell| self.held_cells(rival_index).any(|other| other == cell)),
                 UNDER_ONE_LOCK,
             ),
-            (step.is_runtime, IN_THE_C_LIBRARY),
+            (step.is_runtime, IN_THE_RUNTIME),
             (self.is_joined(first, second), AFTER_A_JOIN),
             (self.is_handed_over(first, second), AFTER_A_COUNTDOWN),
             (step.touch == Touch::Claim && self.held_cells(index).any(is_inverted), LOCK_INVERSION),

@@ -72,10 +72,8 @@ impl<'a> Stage<'a> {
     pub fn build(layout: &'a Layout, scratch: &'a Path, orchestrator: Arc<dyn Orchestrator>) -> Result<Self> {
         let Layout { scenario, captures } = layout;
         let (launcher, places) = (Launcher::new()?, places(scenario, scratch)?);
-        let tracer = scenario
-            .inspects(Layer::Proc)
-            .then(|| Tracer::start(Arc::clone(&orchestrator)))
-            .transpose()?;
+        let tracer =
+            scenario.inspects(Layer::Proc).then(|| Tracer::start(Arc::clone(&orchestrator))).transpose()?;
         let mut stage = Self {
             scenario,
             captures: *captures,

@@ -138,7 +138,7 @@ impl Student {
                 || (bytes.start.wrapping_sub(registers.rsp) < OWN_STACK && !is_go)
                 || bytes.start.abs_diff(registers.fs_base) < OWN_STORAGE;
             let (nth, is_last_seen) = (if is_go { visit.nth_of_all } else { visit.nth }, visit.is_last);
-            let (cells, is_runtime) = (self.cells(scene, touch, bytes), image.runtime.contains(&address));
+            let (cells, is_runtime) = (self.cells(scene, touch, bytes), place.is_runtime);
             log::trace!("actor {actor} at {} #{nth}: {touch:?} {cells:x?}", self.trace.places[number]);
             self.trace.steps.push(Step {
                 actor,
