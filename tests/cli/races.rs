@@ -14,8 +14,14 @@ const COUNTER: &str = "int total; sem_t begun;
         pthread_join(thread, 0); return 2 - total;
     }";
 
-fn hunt(lab: &Lab, command: &str) -> Ended {
-    lab.sh(&format!("nmz run --seed 1 --runs 500 -j 1 -- {command}")).exits(1)
+/// Now and then a race shows with no hold at a place, and then the report names none.
+fn hunt(lab: &Lab, arguments: &str) -> Ended {
+    let attempt =
+        |seed| lab.sh(&format!("rm -rf .nmz; nmz run --seed {seed} --runs 500 -j 1 {arguments}")).exits(1);
+    (1..=4)
+        .map(attempt)
+        .find(|ended| ended.out.contains("arrival at"))
+        .expect("no hold at a place made it fail")
 }
 
 fn replay(lab: &Lab, workload: &str, rules: &[&str]) -> Ended {
@@ -34,7 +40,7 @@ fn races_are_found_in_each_language_and_named_by_their_source() {
         ("gather", "(gather.go:"),
     ];
     for (program, place) in places {
-        hunt(&lab, &format!("$ZOO/{program}")).says(place);
+        hunt(&lab, &format!("-- $ZOO/{program}")).says(place);
         lab.sh(&format!("nmz run --runs 30 -- $ZOO/{program}-fixed")).succeeds();
     }
 }
@@ -48,25 +54,21 @@ fn races_are_found_stripped_static_in_libraries_and_across_processes() {
         ("intern", "libintern.so+0x"),
         ("seats", "seats+0x"),
     ] {
-        hunt(&lab, &format!("sh -c \"true; $ZOO/{program} || exit 9\"")).says(place).says("exited 9");
+        hunt(&lab, &format!("-- sh -c \"true; $ZOO/{program} || exit 9\"")).says(place).says("exited 9");
     }
 }
 
 #[test]
 fn a_found_race_replays_from_its_file() {
     let lab = Lab::new();
-    let found = lab.sh("nmz run --json --seed 1 -j 1 -- $ZOO/ledger").exits(1).json();
-    let file = found["failures"][0]["file"].as_str().unwrap();
-    let replayed = lab.sh(&format!("nmz replay --json --runs 20 {file}")).exits(1).json();
+    hunt(&lab, "-- $ZOO/ledger");
+    let replayed = lab.sh("nmz replay --json --runs 20 .nmz/runs/*/failure.toml").exits(1).json();
     assert!(replayed["failed"].as_u64().unwrap() >= 15, "{replayed}");
 }
 
 #[test]
 fn pct_alone_finds_a_lost_update() {
-    Lab::new()
-        .sh("nmz run --seed 1 --runs 500 --policy pct -- $ZOO/ledger")
-        .exits(1)
-        .says("behind all others");
+    hunt(&Lab::new(), "--policy pct -- $ZOO/ledger").says("behind all others");
 }
 
 #[test]
@@ -76,11 +78,11 @@ fn races_are_found_under_cargo_test_and_go_test() {
         && { cat $EXAMPLES/zoo/stock.rs; echo '#[test] fn orders() { main() }'; } >src/main.rs \
         && CARGO_TARGET_DIR=built cargo test --offline --no-run")
         .succeeds();
-    hunt(&lab, "env CARGO_TARGET_DIR=built cargo test --offline").says("(main.rs:");
+    hunt(&lab, "-- env CARGO_TARGET_DIR=built cargo test --offline").says("(main.rs:");
 
     lab.write("gather_test.go", "package main\nimport \"testing\"\nfunc TestGather(*testing.T) { main() }");
-    lab.sh("cp $EXAMPLES/zoo/gather.go . && go mod init gather && go test -count=1").succeeds();
-    hunt(&lab, "go test -count=1 -vet=off").says("(gather.go:");
+    lab.sh("cp $EXAMPLES/zoo/gather.go . && go mod init gather && go test -run none").succeeds();
+    hunt(&lab, "-- go test -count=1 -vet=off").says("(gather.go:");
 }
 
 #[test]
@@ -94,7 +96,39 @@ fn a_library_that_is_loaded_later_is_searched() {
     let host = "void *call(void *_) { return (void *)(long)((int (*)(void))dlsym(dlopen(\"./plugin.so\", RTLD_NOW), \"add\"))(); }
         int main(void) { pthread_t t; void *a; pthread_create(&t, 0, call, 0); usleep(5000); void *b = call(0); pthread_join(t, &a); return a == b; }";
     lab.compile("host", "", host);
-    hunt(&lab, "./host").says("plugin.so+0x");
+    hunt(&lab, "-- ./host").says("plugin.so+0x");
+}
+
+#[test]
+fn two_programs_race_for_a_lock_file() {
+    let lab = Lab::new();
+    lab.compile("elect", "", "int main(int _, char **name) { if (access(name[1], F_OK)) { fopen(name[1], \"w\"); puts(\"won\"); } }");
+    lab.write("vote", "[ $(./elect $TMPDIR/lock & sleep 0.01; ./elect $TMPDIR/lock; wait) = won ]");
+    hunt(&lab, "--only proc -- sh vote").says("main (elect.c:1)");
+}
+
+#[test]
+fn places_are_found_as_people_name_them_and_a_wrong_one_is_reported() {
+    let lab = Lab::new();
+    let count = |program: &str, place: &str| {
+        let rule = format!("when = {{ op = 'reach', target = '{place}', nth = 1 }}; do = {{ hold = '1ms' }}");
+        replay(&lab, &format!("$ZOO/{program} || true"), &[&rule]).succeeds()
+    };
+    let places = [
+        ("transfer-fixed", "main"),
+        ("transfer", "transfer.cpp:15"),
+        ("stock", "Shelf::reserve"),
+        ("shutdown", "Close"),
+        ("shutdown", "conn.Close"),
+        ("registry", "registry.go:26"),
+    ];
+    for (program, place) in places {
+        let rule = format!("when = {{ op = 'reach', target = '{place}' }}; do = 'nothing'");
+        let ended = replay(&lab, &format!("$ZOO/{program} || true"), &[&rule]);
+        assert!(ended.code < 2 && !(ended.out + &ended.err).contains("never fired"), "{place}");
+    }
+    count("ledger-fixed", "psot").says("no program has a function `psot`");
+    count("ledger-fixed", "ledger.c:999").says("no program has code at `ledger.c:999`");
 }
 
 #[test]

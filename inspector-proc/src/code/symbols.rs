@@ -1,7 +1,10 @@
 //! Between addresses and what people call them.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::Path;
 
+use addr2line::Location;
 use object::{Object, ObjectSymbol, SymbolKind};
 
 use super::golang::Table;
@@ -12,6 +15,8 @@ const LANGUAGE_FILES: [&str; 7] =
     ["/rustc/", "/rust/deps/", "library/", "/usr/include/", "/usr/lib/gcc/", "/src/sync/", "/src/internal/"];
 const LANGUAGE_FUNCTIONS: [&str; 8] =
     ["std::", "core::", "alloc::", "<std::", "<core::", "<alloc::", "__", "runtime."];
+
+const NEAR_LINES: u32 = 10;
 
 /// The target of a `reach`.
 #[derive(Debug, PartialEq)]
@@ -50,11 +55,15 @@ impl Spot {
         match self {
             Self::Address { file, address } => Vec::from_iter((*file == image.name).then_some(*address)),
             Self::Function(wanted) => {
-                let is_wanted = |name: &str| {
-                    let path =
-                        name.split_once('(').filter(|_| !wanted.contains('(')).map_or(name, |(path, _)| path);
+                let ends_so = |path: &str| {
                     path.strip_suffix(wanted)
                         .is_some_and(|rest| rest.is_empty() || rest.ends_with([':', '.', '/']))
+                };
+                // C++ has its parameters in brackets, and Go its receiver.
+                let is_wanted = |name: &str| {
+                    ends_so(name)
+                        || name.split('(').next().is_some_and(ends_so)
+                        || ends_so(&name.replace(['(', '*', ')'], ""))
                 };
                 let functions = image.functions().into_iter();
                 functions.filter(|(_, _, name)| is_wanted(&demangle(name))).map(|(start, ..)| start).collect()
@@ -99,11 +108,28 @@ impl Image {
                 function.lines().filter(|(_, number)| *number == line as i32).map(|(range, _)| range.start);
             addresses.extend(starts.filter(|start| is_wanted(function.file_at(*start))));
         }
+        let Some(dwarf) = self.dwarf() else { return addresses };
         let rows =
-            self.dwarf().and_then(|dwarf| dwarf.find_location_range(0, u64::MAX).ok()).into_iter().flatten();
-        addresses.extend(
-            rows.filter(|(.., row)| row.line == Some(line) && is_wanted(row.file)).map(|(start, ..)| start),
+            |range: Range<u64>| dwarf.find_location_range(range.start, range.end).ok().into_iter().flatten();
+        // A line that only calls inlined code has no row of its own, so the functions near it are searched.
+        let is_near = |row: &Location<'_>| {
+            is_wanted(row.file) && row.line.is_some_and(|near| near.abs_diff(line) <= NEAR_LINES)
+        };
+        let functions = self.functions();
+        let around = |address: u64| functions.partition_point(|(start, ..)| *start <= address).checked_sub(1);
+        let near = BTreeSet::from_iter(
+            rows(0..u64::MAX).filter(|(.., row)| is_near(row)).filter_map(|(start, ..)| around(start)),
         );
+        let is_there = |source: &Source| {
+            source.line.as_ref().is_some_and(|(path, at)| *at == line && is_wanted(Some(path)))
+        };
+        for (start, end, _) in near.into_iter().map(|index| functions[index]) {
+            addresses.extend(
+                rows(start..end)
+                    .map(|(start, ..)| start)
+                    .find(|start| self.sources(*start).iter().any(is_there)),
+            );
+        }
         addresses
     }
 

@@ -193,6 +193,7 @@ impl Tracer {
         });
         self.ask(move |inspector| {
             inspector.is_finished = true;
+            inspector.findings.warnings.extend(inspector.points.warnings());
             // A breakpoint that is hit while the signal is blocked takes the program's handler away.
             if inspector.uses_traps && !std::mem::take(&mut inspector.findings.programs).is_empty() {
                 inspector.warn("the program handles SIGTRAP, so the search only stalls its threads");

@@ -16,6 +16,7 @@ use crate::code::{self, Frame, Kind, Registers, Role, Space, Spot};
 struct Target {
     text: String,
     spot: Spot,
+    is_found: bool,
     /// That of the first thread to be held there, or else of the first to arrive.
     stack: Vec<Frame>,
 }
@@ -28,13 +29,24 @@ impl Points {
         Self(
             targets
                 .into_iter()
-                .map(|text| Target { spot: Spot::parse(&text), text, stack: Vec::new() })
+                .map(|text| Target { spot: Spot::parse(&text), text, is_found: false, stack: Vec::new() })
                 .collect(),
         )
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The search's own addresses may well be in a library that one run does not load.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.0.iter().filter(|target| !target.is_found).filter_map(|Target { text, spot, .. }| match spot {
+            Spot::Address { .. } => None,
+            Spot::Line { .. } => Some(format!("no program has code at `{text}`; was it built with -g?")),
+            Spot::Function(_) => {
+                Some(format!("no program has a function `{text}`; if it was inlined, name a line"))
+            }
+        })
     }
 
     pub fn describe(&self) -> BTreeMap<String, String> {
@@ -92,6 +104,7 @@ impl Inspector {
                 }
             }
         }
+        points.iter().for_each(|(_, index)| self.points.0[*index].is_found = true);
         let process = self.family.process_of(id);
         if std::mem::replace(&mut process.points, points) != process.points {
             process.threads.clone().into_iter().for_each(|thread| self.make_stale(thread, thread != id));

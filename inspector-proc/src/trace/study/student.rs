@@ -134,9 +134,12 @@ impl Student {
 
         if let Some((touch, bytes)) = touch {
             let is_go = image.goroutine_id.is_some();
-            let is_own = touch == Touch::Join
-                || (bytes.start.wrapping_sub(registers.rsp) < OWN_STACK && !is_go)
-                || bytes.start.abs_diff(registers.fs_base) < OWN_STORAGE;
+            let is_on_stack = bytes.start.wrapping_sub(registers.rsp) < OWN_STACK && !is_go;
+            let is_own = match touch {
+                Touch::Join => true,
+                Touch::System => false,
+                _ => is_on_stack || bytes.start.abs_diff(registers.fs_base) < OWN_STORAGE,
+            };
             let (nth, is_last_seen) = (if is_go { visit.nth_of_all } else { visit.nth }, visit.is_last);
             let (cells, is_runtime) = (self.cells(scene, touch, bytes), place.is_runtime);
             log::trace!("actor {actor} at {} #{nth}: {touch:?} {cells:x?}", self.trace.places[number]);
