@@ -1,11 +1,13 @@
 //! Policies decide the events that no rule decides.
 
 mod auto;
+mod credit;
 mod faults;
 mod outages;
 mod planner;
 mod races;
 mod random;
+mod shuffler;
 mod windows;
 
 use std::time::Duration;

@@ -4,24 +4,18 @@
 //! same course up to the hold, so the rival is where the study saw it. Some runs with holds are studied
 //! too, since a hold leads into code that no plain run takes. A window found there is tried on top of
 //! those holds, which is how races of three threads are reached.
-//!
-//! Holds and studies are paid from one credit that each run adds to, so that a long program is slowed by
-//! a bounded share.
 
-use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::credit::Credit;
+use super::shuffler::{MOST_STEPS, Shuffler};
 use super::windows::{Lesson, Point, Window};
 use crate::trace::Study;
 use crate::{Action, Class, Dice, Op, Ranking, Rule, Seen, ThreadPolicy, Trigger};
 
-const OPENING_CREDIT: Duration = Duration::from_secs(2);
-/// Each run adds this share of the undisturbed run's length, and at least the least.
-const CREDIT_SHARE: f64 = 0.3;
-const LEAST_CREDIT: Duration = Duration::from_millis(40);
 const LONGEST_STUDY: Duration = Duration::from_secs(2);
 
 const SHORTEST_HOLD: Duration = Duration::from_micros(200);
@@ -38,9 +32,6 @@ const SURVEY_EVERY: u64 = 12;
 const STALL_CHANCE: f64 = 0.08;
 const SHUFFLE_CHANCE: f64 = 0.5;
 const RUNS_TO_FULL_SHUFFLING: f64 = 50.0;
-const MOST_SHUFFLED: usize = 10;
-/// Steps that weigh less than this share of the heaviest are left out of a shuffle.
-const SHUFFLED_SHARE: f64 = 0.02;
 const SERIAL_CHANCE: f64 = 0.75;
 /// A thread has four hardware breakpoints.
 const MOST_PLACES: usize = 4;
@@ -72,10 +63,11 @@ pub struct RacePlanner {
     /// By their point and their rival's place.
     known: FxHashMap<(Point, String), usize>,
     tries_by_site: FxHashMap<u64, u32>,
+    shuffler: Shuffler,
     /// With it every run has this policy, and threads are demoted instead of held.
     pct: Option<ThreadPolicy>,
     length: Duration,
-    credit: Duration,
+    credit: Credit,
     planned: u64,
     studies: u64,
     /// What the last study cost, and whether that cut it short.
@@ -96,9 +88,10 @@ impl RacePlanner {
             leads: Vec::new(),
             known: FxHashMap::default(),
             tries_by_site: FxHashMap::default(),
+            shuffler: Shuffler::default(),
             pct,
             length,
-            credit: OPENING_CREDIT,
+            credit: Credit::default(),
             planned: 0,
             studies: 0,
             last_study: None,
@@ -123,16 +116,17 @@ impl RacePlanner {
     pub fn propose(&mut self, seed: u64) -> Plan {
         let dice = &mut Dice::new(seed).fork(1);
         self.planned += 1;
-        self.credit += self.length.mul_f64(CREDIT_SHARE).max(LEAST_CREDIT);
         let is_survey_due = SURVEY_AT.contains(&self.planned) || self.planned.is_multiple_of(SURVEY_EVERY);
         let study = self.study(is_survey_due || self.planned.is_multiple_of(STUDY_EVERY), dice);
         let mut plan = Plan { seed, rules: Vec::new(), study };
         if study.is_none() || !(is_survey_due || self.leads.is_empty()) {
-            let aimed =
-                (study.is_some() || !dice.chance(STALL_CHANCE)).then(|| self.follow_lead(dice)).flatten();
+            let aimed = (study.is_some() || !dice.chance(STALL_CHANCE))
+                .then(|| self.follow_lead(seed, dice))
+                .flatten();
             (plan.seed, plan.rules) = aimed.unwrap_or_else(|| (seed, self.stall(dice)));
         }
-        let can_spare_cores = self.credit > self.length.min(Ranking::LONGEST) && !self.leads.is_empty();
+        let can_spare_cores =
+            self.credit.left() > self.length.min(Ranking::LONGEST) && !self.leads.is_empty();
         if study.is_some() || self.pct.is_some() || (can_spare_cores && dice.chance(SERIAL_CHANCE)) {
             let policy = Action::Schedule(self.pct.unwrap_or(ThreadPolicy::Pct));
             let workload = self.programs.iter().filter(|class| !class.boot);
@@ -142,12 +136,21 @@ impl RacePlanner {
     }
 
     pub fn observe(&mut self, plan: &Plan, length: Duration, lesson: Option<&Lesson>) {
-        let cost = length.saturating_sub(self.length);
-        self.credit = self.credit.saturating_sub(cost);
+        // Runs vary in length by themselves, so a run costs at least what was planned for it.
+        let holds = plan
+            .rules
+            .iter()
+            .filter_map(|rule| if let Action::Hold(time) = rule.action { Some(time) } else { None });
+        let studying =
+            plan.study.filter(|_| lesson.is_some_and(|lesson| lesson.is_partial)).map(|study| study.budget);
+        let cost =
+            length.saturating_sub(self.length).max(holds.chain(studying).sum::<Duration>().min(length));
+        self.credit.settle(length, cost);
         let Some(Lesson { windows, is_partial }) = lesson else { return };
         self.last_study = Some((cost, *is_partial));
         let holds: Vec<Rule> =
             plan.rules.iter().filter(|rule| rule.when.op != Some(Op::Exec)).cloned().collect();
+        self.shuffler.learn(windows);
         for window in windows {
             let lead = |tries| Lead { window: window.clone(), seed: plan.seed, holds: holds.clone(), tries };
             match self.known.get(&(window.at.clone(), window.rival.place.clone())) {
@@ -169,29 +172,29 @@ impl RacePlanner {
     }
 
     fn study(&mut self, is_due: bool, dice: &mut Dice) -> Option<Study> {
-        let is_wanted = self.last_study.is_none_or(|(cost, _)| is_due && self.credit > cost * 2);
+        let is_wanted = self.last_study.is_none_or(|(cost, _)| is_due && self.credit.left() > cost * 2);
         if !is_wanted || self.programs.is_empty() || self.awaits_study() {
             return None;
         }
         self.studies += 1;
         let was_cut_short = self.last_study.is_some_and(|(_, cut_short)| cut_short);
         let after = if was_cut_short { dice.between(Duration::ZERO, self.length) } else { Duration::ZERO };
-        Some(Study { after, budget: LONGEST_STUDY.min(self.credit / 2) })
+        Some(Study { after, budget: LONGEST_STUDY.min(self.credit.left() / 2) })
     }
 
-    fn follow_lead(&mut self, dice: &mut Dice) -> Option<(u64, Vec<Rule>)> {
-        let longest = self.outlasting(dice);
+    fn follow_lead(&mut self, seed: u64, dice: &mut Dice) -> Option<(u64, Vec<Rule>)> {
         // Single windows come first, since most races need no more.
         let shuffle_chance = SHUFFLE_CHANCE * (self.planned as f64 / RUNS_TO_FULL_SHUFFLING).min(1.0);
-        if dice.chance(shuffle_chance) {
-            let Lead { seed, window, .. } = &self.leads[self.busy_object(dice)?];
-            let mut rules = self.shuffle(window.object, longest, dice);
+        if dice.chance(shuffle_chance) && !self.shuffler.is_empty() {
+            let holds = self.shuffler.propose(self.outlasting(MOST_STEPS as u32, dice), dice);
+            let mut rules = Vec::from_iter(holds.into_iter().map(|(at, hold)| self.hold(at, hold, None)));
             while !fit_breakpoints(&rules) {
                 rules.remove(dice.below(rules.len() as u64) as usize);
             }
-            return Some((*seed, rules));
+            return Some((seed, rules));
         }
         let (index, is_first_try) = self.take_turn(dice)?;
+        let longest = self.outlasting(3, dice);
         let Lead { seed, holds, window, .. } = &self.leads[index];
         let (seed, mut rules) =
             (*seed, if is_first_try || dice.chance(0.5) { holds.clone() } else { Vec::new() });
@@ -205,23 +208,6 @@ impl RacePlanner {
             rules.remove(0);
         }
         Some((seed, rules))
-    }
-
-    /// A lead on some object, drawn by the object's weight and by how many steps and threads there are to shuffle.
-    fn busy_object(&self, dice: &mut Dice) -> Option<usize> {
-        let mut objects = BTreeMap::<u64, (usize, f64, FxHashSet<&Point>)>::new();
-        for (index, Lead { window, .. }) in self.leads.iter().enumerate() {
-            let (_, weight, points) =
-                objects.entry(window.object).or_insert((index, 0.0, FxHashSet::default()));
-            *weight = window.weight.max(*weight);
-            points.extend((window.weight >= *weight * SHUFFLED_SHARE).then_some(&window.at));
-        }
-        let objects = Vec::from_iter(objects.into_values());
-        let size = |points: &FxHashSet<&Point>| {
-            let threads = FxHashSet::from_iter(points.iter().map(|point| point.runner())).len();
-            (points.len().min(MOST_SHUFFLED).pow(2) * threads.clamp(2, 3).pow(2)) as f64
-        };
-        dice.pick_by(&objects, |(_, weight, points)| weight * size(points)).map(|(index, ..)| *index)
     }
 
     /// The lead that promises most. Each try makes it, and the others at its site, promise less.
@@ -262,27 +248,6 @@ impl RacePlanner {
         rules
     }
 
-    /// Holds every thread at each of its steps on one object. Each thread's holds grow longer, which makes
-    /// all interleavings equally likely, and so those in which all are in the middle of something.
-    fn shuffle(&self, object: u64, longest: Duration, dice: &mut Dice) -> Vec<Rule> {
-        let windows = self.leads.iter().map(|lead| &lead.window).filter(|window| window.object == object);
-        let mut ranked = Vec::from_iter(windows.map(|window| (window.weight * (0.5 + dice.unit()), window)));
-        ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let (floor, mut taken) = (ranked[0].0 * SHUFFLED_SHARE, FxHashSet::default());
-        ranked.retain(|(weight, window)| {
-            *weight >= floor && taken.len() < MOST_SHUFFLED && taken.insert(&window.at)
-        });
-
-        ranked.sort_by_key(|(_, window)| (window.at.runner(), window.position));
-        let mut rules = Vec::new();
-        for path in ranked.chunk_by(|a, b| a.1.at.runner() == b.1.at.runner()) {
-            let mut holds = Vec::from_iter(path.iter().map(|_| dice.between(longest / 3, longest)));
-            holds.sort();
-            rules.extend(path.iter().zip(holds).map(|((_, window), hold)| self.hold(&window.at, hold, None)));
-        }
-        rules
-    }
-
     fn hold(&self, at: &Point, longest: Duration, until: Option<&Point>) -> Rule {
         self.stop(arrival(at), longest, until.map(arrival))
     }
@@ -300,7 +265,7 @@ impl RacePlanner {
     fn stall(&self, dice: &mut Dice) -> Vec<Rule> {
         let mut stall = |_| {
             let seen = dice.pick_by(&self.stalls, |seen| seen.count as f64)?;
-            let outlasting = self.outlasting(dice);
+            let outlasting = self.outlasting(2, dice);
             let time =
                 if dice.chance(0.5) { outlasting } else { dice.log_between(SHORTEST_HOLD, outlasting) };
             Some(self.stop(Trigger::nth_of(&seen.class, dice.below(seen.count) + 1), time, None))
@@ -308,11 +273,11 @@ impl RacePlanner {
         (0..=self.planned % 2).filter_map(&mut stall).collect()
     }
 
-    fn outlasting(&self, dice: &mut Dice) -> Duration {
+    fn outlasting(&self, holds: u32, dice: &mut Dice) -> Duration {
         let [least, most] = OUTLASTING;
         let scaled = (self.length * 3 / 2).clamp(least, most);
         let wanted = if dice.chance(UNSCALED.0) { scaled.max(UNSCALED.1) } else { scaled };
-        wanted.min(self.credit / 2).max(least)
+        wanted.min(self.credit.left() / holds).max(least)
     }
 }
 

@@ -69,6 +69,8 @@ pub struct Window {
     pub rival: Point,
     pub after_rival: Option<Point>,
     pub is_rival_first: bool,
+    /// The step only follows one on the object.
+    pub is_sequel: bool,
     /// The same for memory that the same places touch.
     pub object: u64,
     /// The same for windows in the same code. Unoptimised programs do all their locking at one place.
@@ -373,6 +375,7 @@ impl<'a> Analysis<'a> {
             rival: self.point(rival),
             after_rival: later(rival).skip(1).take(LOOK_AHEAD).find(is_shared).map(|next| self.point(next)),
             is_rival_first: entry < step,
+            is_sequel: self.worst_conflict(step).is_none(),
             object: self.object(&conflict),
             site: self.site(&conflict),
             weight,
