@@ -1,8 +1,8 @@
 //! Puts the steps of several threads on one object in a random order, for races that take more than one hold.
 //!
 //! Every thread is held at each of its steps, and the shortest hold ends first. Each thread's holds grow
-//! longer, which makes all interleavings equally likely, and so those in which all are in the middle of
-//! something.
+//! longer, which makes all interleavings equally likely. Or they grow at the same pace, so that all threads
+//! are in the middle of something at once.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use super::windows::{Point, Window};
 use crate::Dice;
 
 pub const MOST_STEPS: usize = 10;
+const IN_STEP_CHANCE: f64 = 0.6;
 /// Steps that weigh less than this share of the heaviest are left out.
 const LEAST_SHARE: f64 = 0.05;
 
@@ -51,9 +52,14 @@ impl Shuffler {
         steps.truncate(MOST_STEPS);
         steps.sort_by_key(|(_, window)| (window.at.runner(), window.position));
 
-        let mut holds = Vec::new();
+        let (mut holds, is_in_step) = (Vec::new(), dice.chance(IN_STEP_CHANCE));
         for path in steps.chunk_by(|a, b| a.1.at.runner() == b.1.at.runner()) {
-            let mut lengths = Vec::from_iter(path.iter().map(|_| dice.between(longest / 3, longest)));
+            let share = |step: usize| {
+                if is_in_step { (step as f64 + dice.unit()) / path.len() as f64 } else { dice.unit() }
+            };
+            let mut lengths = Vec::from_iter(
+                (0..path.len()).map(share).map(|share| longest.mul_f64((1.0 + 2.0 * share) / 3.0)),
+            );
             lengths.sort();
             holds.extend(path.iter().map(|(_, window)| &window.at).zip(lengths));
         }
