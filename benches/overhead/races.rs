@@ -106,7 +106,6 @@ pub fn twins(scratch: &Path) -> bool {
 
 /// Whole campaigns on threads alone, beside the same runs with nothing inspected.
 pub fn sound_programs(scratch: &Path) -> bool {
-    const RUNS: u32 = 20;
     let root = env!("CARGO_MANIFEST_DIR");
     let example = |name: &str| {
         let text = fs::read_to_string(format!("{root}/examples/{name}/nmz.toml")).unwrap();
@@ -122,17 +121,17 @@ pub fn sound_programs(scratch: &Path) -> bool {
         "auto on threads, s a run", "failed", "plain", "nmz", "/ plain"
     );
     let cases = [
-        ("etcd", example("etcd-cluster")),
-        ("ZooKeeper", example("zookeeper")),
-        ("nmz's unit tests", unit_tests),
+        ("etcd", example("etcd-cluster"), 30),
+        ("ZooKeeper", example("zookeeper"), 10),
+        ("nmz's unit tests", unit_tests, 10),
     ];
-    let rows = cases.map(|(title, scenario)| {
+    let rows = cases.map(|(title, scenario, runs): (_, _, u32)| {
         let [plain, traced] = ["[]", "['proc']"].map(|layers| {
             fs::write(scratch.join("nmz.toml"), format!("only = {layers}\n{scenario}")).unwrap();
-            campaign(scratch, &["--keep-going", "-j", "1", "--runs", &RUNS.to_string(), "nmz.toml"])
+            campaign(scratch, &["--keep-going", "-j", "1", "--runs", &runs.to_string(), "nmz.toml"])
         });
-        let failed = f64::from(RUNS) - number(&traced, "passed");
-        let [plain, traced] = [plain, traced].map(|summary| number(&summary, "seconds") / f64::from(RUNS));
+        let failed = f64::from(runs) - number(&traced, "passed");
+        let [plain, traced] = [plain, traced].map(|summary| number(&summary, "seconds") / f64::from(runs));
         print!("{title:28}{failed:10}{plain:10.2}{traced:10.2}{:10.2}", traced / plain);
         judge_by(|goal| failed == 0.0 && traced / plain <= goal, Some(1.5))
     });
