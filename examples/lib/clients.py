@@ -5,6 +5,7 @@ of the client, and fails the step.
 """
 
 import itertools
+import math
 import os
 import sys
 import time
@@ -32,15 +33,18 @@ def read_line(stream: BinaryIO) -> str:
     return line[:-2].decode()
 
 
-def run_clients(seconds: float, *requests: Callable[[str, str], None]) -> None:
-    """Calls each `request(process, node)` over and over, in one thread for each node."""
+def run_clients(seconds: float, *requests: Callable[[str, str], None], enough: float = math.inf) -> None:
+    """Calls each `request(process, node)` over and over, in one thread for each node. A thread stops early
+    once `enough` of its requests have been served."""
     end = time.monotonic() + seconds
 
     def client(request: Callable[[str, str], None], node: str) -> None:
         process = f"{request.__name__}@{node}"
-        while time.monotonic() < end:
+        served = 0
+        while served < enough and time.monotonic() < end:
             try:
                 request(process, node)
+                served += 1
             except OSError as error:
                 sys.stderr.write(f"{process}: {error!r}\n")
             time.sleep(PAUSE)
