@@ -10,7 +10,7 @@ use crate::plumbing::disk::Store;
 use crate::plumbing::net::{self, Caller, Datagrams, OK, PORT, Peer, REFUSED, resolve_all};
 use crate::plumbing::{fixed, lock, nodes, number, other_nodes, retry, sleep, usage, var, wrong};
 
-const LEASE: Duration = Duration::from_millis(300);
+const LEASE: Duration = Duration::from_millis(500);
 
 pub fn run(role: &str) {
     match role {

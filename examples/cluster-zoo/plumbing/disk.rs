@@ -52,13 +52,13 @@ pub fn encode(record: &str) -> String {
     format!("{sum:08x} {record}\n")
 }
 
-/// The leading records whose line is `valid`, and how many bytes they take.
-pub fn decode_while(bytes: &[u8], valid: impl Fn(&str, &str) -> bool) -> (Vec<String>, u64) {
+/// The leading intact records, and how many bytes they take.
+fn decode(bytes: &[u8]) -> (Vec<String>, u64) {
     let (mut records, mut length) = (Vec::new(), 0);
     for line in bytes.split_inclusive(|&byte| byte == b'\n') {
         let text = String::from_utf8_lossy(line);
         match text.strip_suffix('\n').and_then(|text| text.split_once(' ')) {
-            Some((_, record)) if valid(&text, record) => records.push(record.to_owned()),
+            Some((_, record)) if intact(&text, record) => records.push(record.to_owned()),
             _ => break,
         }
         length += line.len() as u64;
@@ -71,7 +71,7 @@ pub fn intact(line: &str, record: &str) -> bool {
 }
 
 pub fn read_records(name: &str) -> Vec<String> {
-    decode_while(&read(name).unwrap_or_default(), intact).0
+    decode(&read(name).unwrap_or_default()).0
 }
 
 pub struct Log(File);
@@ -80,7 +80,7 @@ impl Log {
     /// Cuts off a damaged tail, and syncs the rest since a killed process may not have.
     pub fn open(name: &str) -> (Self, Vec<String>) {
         let bytes = read(name).unwrap_or_default();
-        let (records, length) = decode_while(&bytes, intact);
+        let (records, length) = decode(&bytes);
         let log = Self(File::options().create(true).append(true).open(path(name)).expect("open a log"));
         if length < bytes.len() as u64 {
             log.truncate(length);
