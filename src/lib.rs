@@ -7,4 +7,12 @@ mod options;
 mod session;
 mod terminal;
 
+pub use campaign::Extension;
 pub use entry::main;
+pub use orchestrator_core::{Action, Detail, Event, Glob, Layer, Moment, Op, Policy, Watcher};
+
+/// The whole of `nmz`, with a policy or a watcher of your own. See `examples/custom-policy`.
+pub fn main_with(extension: Extension) -> std::process::ExitCode {
+    extension.install();
+    main(commands::nmz::execute)
+}

@@ -17,8 +17,8 @@ pub struct PolicyOptions {
     policy: Option<Name>,
     /// Makes the same choices as an earlier start with this seed [default: random]
     #[arg(long)]
-    seed: Option<u64>,
-    /// Delays every file operation and packet by 5ms, or by 1ms..20ms. Selects the random policy
+    pub seed: Option<u64>,
+    /// Delays every file operation and packet by 5ms, or by 1ms..20ms. Alone, it selects the random policy
     #[arg(long)]
     delay: Option<Delay>,
     /// Fails this share of file operations and packets, from 0 to 1. Selects the random policy
@@ -37,12 +37,19 @@ impl PolicyOptions {
             fault_rate: self.fault_rate.unwrap_or(0.0),
         };
         let tuned = self.delay.is_some() || self.fault_rate.is_some();
-        Ok(match self.policy.or(from_file.filter(|_| !tuned)) {
+        let (delay, has_faults) = (self.delay.unwrap_or(Delay::DEFAULT), self.fault_rate.is_some());
+        let takes_delay = |name: &Name| matches!(name, Name::Shuffle | Name::Replayable) && !has_faults;
+        Ok(match self.policy.or(from_file.filter(|name| !tuned || takes_delay(name))) {
+            Some(Name::Shuffle) if !has_faults => Choice::Shuffle(delay),
+            Some(Name::Replayable) if !has_faults => Choice::Replayable(delay),
             Some(Name::Random) => random(Delay::DEFAULT),
             None if tuned => random(Delay::NONE),
+            Some(Name::Shuffle | Name::Replayable) => bail!("--fault-rate belongs to the random policy"),
             Some(other) if tuned => {
                 bail!("--delay and --fault-rate belong to the random policy; leave out --policy {other}")
             }
+            Some(Name::Greedy) => Choice::Greedy,
+            Some(Name::Custom) => Choice::Custom,
             None | Some(Name::Auto) => Choice::Auto,
             Some(Name::Dumb) => Choice::Dumb,
             Some(Name::Mild) => Choice::Threads(ThreadPolicy::Mild),

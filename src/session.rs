@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, Sender};
 use inspector_proc::Tracer;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use orchestrator_core::policy::Allowed;
+use orchestrator_core::policy::{Allowed, Choice};
 use orchestrator_core::{
     Action, Blow, Fault, Layer, Local, Orchestrator, Order, Remote, Scheduler, Span, Strike,
 };
@@ -118,9 +118,15 @@ impl Session {
             );
         }
         let duplicates = rules.iter().any(|rule| rule.action == Action::Duplicate);
-        let allowed = Allowed { faults: vec![Fault::Drop, Fault::IoError], during_boot: true };
-        let scheduler =
-            Scheduler::new(options.policy.seed(None), options.policy.choice(None)?.build(allowed), rules);
+        let allowed =
+            Allowed { faults: vec![Fault::Drop, Fault::IoError], during_boot: true, victims: Vec::new() };
+        let policy = options.policy.choice(None)?;
+        ensure!(
+            !matches!(policy, Choice::Greedy | Choice::Custom),
+            "the {} policy needs `nmz run`",
+            policy.name()
+        );
+        let scheduler = Scheduler::new(options.policy.seed(None), policy.build(allowed), rules);
         let (post, inbox) = crossbeam_channel::unbounded();
         let orders = post.clone();
         let local = Arc::new(Local::start(scheduler, move |order| drop(orders.send(Message::Order(order)))));

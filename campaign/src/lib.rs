@@ -1,19 +1,32 @@
 //! A campaign runs a [`Scenario`] again and again, each time disturbed differently, until a run fails.
 
 mod agenda;
+mod conduct;
 pub mod control;
+mod extension;
+mod loosen;
+mod memory;
 mod node;
+mod rate;
+mod replay;
 pub mod run;
 mod scenario;
+mod script;
 mod search;
+mod shrink;
+mod signature;
 mod summary;
 pub mod toml_file;
 mod trials;
 mod validation;
 mod wire;
 
+pub use extension::Extension;
+pub use rate::Rate;
+pub use replay::{Divergence, Fidelity, replay};
 pub use run::{JUDGING_TIME, Log};
 pub use scenario::{CommandLine, Scenario};
-pub use search::{Mode, Options, search};
-pub use summary::{FAILURE_FILE, Finding, Observer, Summary};
+pub use search::{Options, search};
+pub use shrink::{Shrinking, Shrunk, shrink};
+pub use summary::{FAILURE_FILE, Finding, Observer, Records, Summary};
 pub use trials::Interrupt;

@@ -10,7 +10,7 @@ pub const CLIENT: &str = "client";
 /// The one node of a scenario that names none: the workload itself.
 pub const MAIN: &str = "main";
 /// Hosts and logs already go by these.
-const RESERVED: [&str; 11] = [
+const RESERVED: [&str; 12] = [
     CLIENT,
     "localhost",
     "build",
@@ -22,6 +22,7 @@ const RESERVED: [&str; 11] = [
     "faults",
     "operations",
     "violation",
+    "watcher",
 ];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,21 +6,23 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use inspector_fs::Model;
 use orchestrator_core::duration::Written;
-use orchestrator_core::policy::{Allowed, Name};
-use orchestrator_core::{Fault, Layer, Rule};
+use orchestrator_core::policy::{Allowed, Name, Plan};
+use orchestrator_core::{Fault, Layer, Leader, Rule};
 use serde::{Deserialize, Serialize};
 
 use crate::node::{CLIENT, Instance, MAIN, Node};
 use crate::toml_file;
 
 /// A change to the keys that failure files hold raises it, and keeps older ones readable.
-const FORMAT: u32 = 3;
+const FORMAT: u32 = 4;
 const FILE_NAME: &str = "nmz.toml";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Scenario {
     format: Option<u32>,
+    /// That of the failure, in a failure file.
+    pub signature: Option<String>,
     pub seed: Option<u64>,
     /// Where commands run. Absolute once loaded.
     #[serde(default)]
@@ -44,7 +46,11 @@ pub struct Scenario {
     pub(crate) setup: Option<String>,
     pub(crate) workload: CommandLine,
     pub check: Option<String>,
+    /// A policy or a watcher. Relative to `folder`.
+    pub script: Option<PathBuf>,
     pub(crate) history: Option<consistency::Check>,
+    /// Whichever of its siblings leads takes this node's part in the rules.
+    pub leader: Option<Leader>,
     #[serde(default, rename = "node", skip_serializing_if = "Vec::is_empty")]
     nodes: Vec<Node>,
     #[serde(default, rename = "rule", skip_serializing_if = "Vec::is_empty")]
@@ -65,6 +71,7 @@ impl Scenario {
     pub fn bare(workload: CommandLine, folder: PathBuf) -> Self {
         Self {
             format: None,
+            signature: None,
             seed: None,
             folder,
             timeout: None,
@@ -80,7 +87,9 @@ impl Scenario {
             setup: None,
             workload,
             check: None,
+            script: None,
             history: None,
+            leader: None,
             nodes: Vec::new(),
             rules: Vec::new(),
         }
@@ -125,6 +134,12 @@ impl Scenario {
         self.nodes.iter().flat_map(Node::instances)
     }
 
+    /// The names of each entry that has several nodes.
+    pub(crate) fn siblings(&self) -> Vec<Vec<String>> {
+        let names = |node: &Node| Vec::from_iter(node.instances().map(|instance| instance.name));
+        self.nodes.iter().map(names).filter(|names| names.len() > 1).collect()
+    }
+
     /// The node that setup, workload and check belong to.
     pub(crate) fn client(&self) -> &'static str {
         if self.is_bare() { MAIN } else { CLIENT }
@@ -153,7 +168,8 @@ impl Scenario {
     }
 
     pub(crate) fn allowed(&self) -> Allowed {
-        Allowed { faults: self.faults.clone(), during_boot: self.boot_faults }
+        let victims = self.instances().map(|instance| instance.name).collect();
+        Allowed { faults: self.faults.clone(), during_boot: self.boot_faults, victims }
     }
 
     pub fn timeout(&self) -> Option<Duration> {
@@ -162,6 +178,27 @@ impl Scenario {
 
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = Some(Written(timeout));
+    }
+
+    /// With the seed, the rules and the leader of `plan`, and no others.
+    pub(crate) fn following(&self, plan: Plan) -> Self {
+        Self { seed: Some(plan.seed), rules: plan.rules, leader: plan.leader, ..self.clone() }
+    }
+
+    pub(crate) fn plan(&self) -> Plan {
+        let (rules, leader) = (self.rules.clone(), self.leader.clone());
+        Plan { seed: self.seed.unwrap_or(0), rules, leader, study: None }
+    }
+
+    /// `reason` heads it as a comment.
+    pub(crate) fn to_failure_file(&self, reason: &str) -> Result<String> {
+        let advice = if self.folder.is_absolute() {
+            " Before you commit it, make `folder` relative to the file."
+        } else {
+            ""
+        };
+        let reason = reason.replace(char::is_control, " ");
+        Ok(format!("# {reason}\n# `nmz replay` runs this file again.{advice}\n\n{}", self.to_toml()?))
     }
 
     pub(crate) fn to_toml(&self) -> Result<String> {

@@ -1,25 +1,23 @@
-//! The loop of runs.
+//! The loop of runs that looks for a failure.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 use history::Verdict;
-use orchestrator_core::policy::{Choice, Plan};
-use orchestrator_core::{Dice, Layer, ThreadPolicy};
+use orchestrator_core::policy::{Choice, Strategy};
+use orchestrator_core::{Dice, ThreadPolicy};
 use parking_lot::{Mutex, RwLock};
-use sandbox::privileges::{self, Ability};
 
-use crate::agenda::Agenda;
+use crate::agenda::{Agenda, Move};
+use crate::conduct::{admit, build, jobs_that_fit};
 use crate::run::{Job, Log, Outcome};
 use crate::summary::Ledger;
 use crate::trials::Runner;
-use crate::{CommandLine, Interrupt, Observer, Scenario, Summary};
+use crate::{Interrupt, Observer, Records, Scenario, Summary};
 
-/// Without a timeout, the first run gets this long, and later ones the slack plus a multiple of it.
-const FIRST_TIMEOUT: Duration = Duration::from_secs(600);
+/// Without a timeout, later runs get the slack plus a multiple of the first run's length.
 const TIMEOUT_SLACK: Duration = Duration::from_secs(30);
 const TIMEOUT_FACTOR: u32 = 10;
 /// This many undisturbed failures in a row mean broken. Hangs are costly, so two of those do.
@@ -27,29 +25,22 @@ const TRIES_UNDISTURBED: u64 = 5;
 const TRIES_HANGING: u64 = 2;
 /// A failure among parallel runs that share a folder gets this many tries to happen again alone.
 const TRIES_ALONE: usize = 3;
-/// Runs that mostly wait still need memory, and a core at short notice.
-const MOST_JOBS_PER_CORE: usize = 2;
 /// Seeds stay exact in JSON, TOML and shell arithmetic.
 const SEED_BOUND: u64 = 1 << 53;
 
 pub struct Options {
-    pub mode: Mode,
+    pub policy: Choice,
+    /// Those that `auto` may use.
+    pub strategies: Vec<Strategy>,
+    /// Whether to go on from where the last campaign of the scenario ended.
+    pub recalls: bool,
     pub runs: u64,
     /// No run starts after this long.
     pub time: Option<Duration>,
     pub keep_going: bool,
     pub jobs: Option<usize>,
     pub seed: u64,
-    pub store: PathBuf,
-    /// Saves each run's packets.
-    pub captures: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Mode {
-    Search(Choice),
-    /// Every run has the scenario's rules and the seed as it is, and nothing else disturbs it.
-    Replay,
+    pub records: Records,
 }
 
 struct Campaign<'a> {
@@ -72,67 +63,30 @@ pub fn search(
     interrupt: &Interrupt,
     observer: &dyn Observer,
 ) -> Result<Summary> {
-    scenario.validate()?;
-    ensure!(!options.captures || scenario.inspects(Layer::Net), "--pcap needs packets to be inspected");
-    privileges::require(&abilities(scenario))?;
-    let policy = if let Mode::Search(policy) = options.mode { policy } else { Choice::Dumb };
     let mut campaign = Campaign {
-        scenario: scenario.clone(),
+        scenario: admit(scenario)?,
         options,
         interrupt,
         runner: Runner::new(interrupt),
         observer,
-        ledger: Mutex::new(Ledger::open(&options.store, scenario, policy, options.seed, observer)?),
+        ledger: Mutex::new(Ledger::open(&options.records, scenario, options.policy, options.seed, observer)?),
         agenda: Mutex::new((0, None)),
         floor: RwLock::new(()),
         one_at_a_time: AtomicBool::new(false),
     };
-    campaign.scenario.set_timeout(scenario.timeout().unwrap_or(FIRST_TIMEOUT));
-
-    campaign.build()?;
-    if options.mode == Mode::Replay {
-        campaign.work(policy, 1, u64::MAX, true)?;
-    } else if let Some(first) = campaign.baseline()? {
+    build(scenario, options.seed, &campaign.runner)?;
+    if let Some(first) = campaign.baseline()? {
         let derived = Duration::from_secs((TIMEOUT_SLACK + first.length * TIMEOUT_FACTOR).as_secs());
         campaign.scenario.set_timeout(scenario.timeout().unwrap_or(derived));
-        campaign.explore(policy, &first)?;
+        campaign.explore(&first)?;
     }
-    let (exhausted, ledger) =
-        (campaign.is_exhausted() && !interrupt.is_raised(), campaign.ledger.into_inner());
-    Ok(Summary { elapsed: ledger.elapsed(), exhausted, ..ledger.summary })
-}
-
-fn abilities(scenario: &Scenario) -> Vec<Ability> {
-    let needed = [
-        (Ability::Namespaces, true),
-        (Ability::Files, scenario.inspects(Layer::Fs)),
-        (Ability::Network, !scenario.host_network),
-    ];
-    needed.into_iter().filter_map(|(ability, needed)| needed.then_some(ability)).collect()
+    let exhausted = campaign.is_exhausted() && !interrupt.is_raised();
+    let (ledger, (_, agenda)) = (campaign.ledger.into_inner(), campaign.agenda.into_inner());
+    agenda.and_then(Agenda::into_memory).iter().try_for_each(|memory| ledger.remember(memory))?;
+    Ok(Summary { exhausted, ..ledger.close() })
 }
 
 impl Campaign<'_> {
-    /// The build is a run too, so that it ends with nmz, but on the host's network and unwatched.
-    fn build(&self) -> Result<()> {
-        let Some(script) = &self.scenario.build else { return Ok(()) };
-        let mut scenario = Scenario::bare(CommandLine::Shell(script.clone()), self.scenario.folder.clone());
-        (scenario.host_network, scenario.only) = (true, Some(Vec::new()));
-        let outcome = self.runner.perform(&Job {
-            scenario,
-            seed: self.options.seed,
-            policy: Choice::Dumb,
-            teaches: false,
-            captures: false,
-            is_proven: false,
-            study: None,
-        });
-        if let Some(reason) = outcome.verdict.as_ref().and_then(Verdict::reason) {
-            let output = outcome.witness().map(|log| log.text).unwrap_or_default();
-            bail!("{}\n{}", reason.replacen("workload", "build", 1), output.trim_end());
-        }
-        Ok(())
-    }
-
     /// Runs undisturbed until a run passes, and returns that run.
     fn baseline(&self) -> Result<Option<Outcome>> {
         for tries in 1..=TRIES_UNDISTURBED {
@@ -157,28 +111,21 @@ impl Campaign<'_> {
         Ok(None)
     }
 
-    fn explore(&self, policy: Choice, first: &Outcome) -> Result<()> {
-        self.agenda.lock().1 = Some(Agenda::new(&self.scenario, policy, self.options.seed, first));
-        let jobs = self.options.jobs.unwrap_or_else(|| self.jobs_that_fit(policy, first));
+    fn explore(&self, first: &Outcome) -> Result<()> {
+        let Options { policy, ref strategies, recalls, seed, jobs, .. } = *self.options;
+        let memory = if recalls { self.ledger.lock().recall()? } else { Default::default() };
+        self.agenda.lock().1 = Some(Agenda::new(&self.scenario, (policy, strategies), seed, first, memory)?);
+        self.ledger.lock().usual = Some(first.report.course.clone());
+        // Runs would compete for the host's ports, or for the CPU time that can be reserved.
+        let real_time = matches!(policy, Choice::Threads(ThreadPolicy::Extreme | ThreadPolicy::Dirichlet));
+        let jobs =
+            jobs.unwrap_or(if self.scenario.host_network || real_time { 1 } else { jobs_that_fit(first) });
         if jobs > 1 && self.runs_can_collide() {
             // Two show whether runs get in each other's way, and leave the rest for the search.
             let started = self.agenda.lock().0;
             self.work(Choice::Dumb, 2, started + 2, false)?;
         }
         self.work(policy, jobs, u64::MAX, true)
-    }
-
-    fn jobs_that_fit(&self, policy: Choice, first: &Outcome) -> usize {
-        // Runs would compete for the host's ports, or for the CPU time that can be reserved.
-        let real_time = matches!(policy, Choice::Threads(ThreadPolicy::Extreme | ThreadPolicy::Dirichlet));
-        if self.scenario.host_network || real_time {
-            return 1;
-        }
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let fitting = cores as f64 * first.length.div_duration_f64(first.cpu);
-        // Setting up is not in the length, so a very short run would seem to need many cores.
-        let floor = if first.cpu < Duration::from_millis(100) { cores } else { 1 };
-        (fitting.round() as usize).clamp(floor, cores * MOST_JOBS_PER_CORE)
     }
 
     /// A bare command was not written to share its working directory with copies of itself.
@@ -195,10 +142,14 @@ impl Campaign<'_> {
                 if self.is_over() || self.agenda.lock().0 >= limit.min(self.options.runs) {
                     return Ok(());
                 }
-                let (job, plan) = self.next_job(policy, disturbed);
+                let (job, made) = self.next_job(policy, disturbed);
                 let turn = self.agenda.lock().1.as_ref().is_some_and(Agenda::awaits_study).then_some(turn);
                 let outcome = self.perform(&job, jobs > 1 && self.runs_can_collide());
-                self.agenda.lock().1.iter_mut().for_each(|agenda| agenda.observe(plan.as_ref(), &outcome));
+                if let Some((agenda, made)) =
+                    self.agenda.lock().1.as_mut().zip(made.filter(|_| outcome.verdict.is_some()))
+                {
+                    agenda.observe(made, &outcome);
+                }
                 drop(turn);
                 let mut ledger = self.ledger.lock();
                 // Only the first failure counts, unless all are wanted.
@@ -228,27 +179,17 @@ impl Campaign<'_> {
             || (!self.options.keep_going && ledger.summary.runs() > ledger.summary.passed)
     }
 
-    fn next_job(&self, policy: Choice, disturbed: bool) -> (Job, Option<Plan>) {
+    fn next_job(&self, policy: Choice, disturbed: bool) -> (Job, Option<Move>) {
         let (started, agenda) = &mut *self.agenda.lock();
         *started += 1;
-        let seed = match self.options.mode {
-            Mode::Replay => self.options.seed,
-            Mode::Search(_) => Dice::new(self.options.seed).fork(*started).below(SEED_BOUND),
-        };
-        let mut job = Job {
-            scenario: self.scenario.clone(),
-            seed,
-            policy,
-            teaches: false,
-            captures: self.options.captures,
-            is_proven: agenda.is_some(),
-            study: None,
-        };
+        let seed = Dice::new(self.options.seed).fork(*started).below(SEED_BOUND);
+        let (captures, is_proven) = (self.options.records.captures, agenda.is_some());
+        let mut job = Job { policy, captures, is_proven, ..Job::new(self.scenario.clone(), seed) };
         if !disturbed {
             job.scenario.rules.clear();
         }
-        let plan = agenda.as_mut().filter(|_| disturbed).and_then(|agenda| agenda.plan(&mut job));
-        (job, plan)
+        let made = agenda.as_mut().filter(|_| disturbed).map(|agenda| agenda.plan(&mut job));
+        (job, made)
     }
 
     /// A study changes the program's code and pace, so only a run without one can fail.

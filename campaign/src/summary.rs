@@ -1,25 +1,35 @@
 //! What a campaign has found so far, kept in the store as it comes in.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use history::{CampaignId, RunId, Store, Verdict};
 use orchestrator_core::policy::Choice;
-use orchestrator_core::{Fired, Rule, Tally};
+use orchestrator_core::{Course, Layer, Rule, Tally};
 
 use crate::Scenario;
 use crate::control::Account;
+use crate::loosen::loosen;
+use crate::memory::Memory;
 use crate::run::{FAULTS_LOG, Job, Log, Outcome};
 
 pub const FAILURE_FILE: &str = "failure.toml";
 const CAPTURE_FILE: &str = "packets.pcapng";
 
+pub struct Records {
+    pub store: PathBuf,
+    /// Saves each run's packets.
+    pub captures: bool,
+}
+
 /// Is told how a campaign goes.
 pub trait Observer: Sync {
-    fn progress(&self, summary: &Summary);
+    fn progress(&self, runs: u64, status: &str);
 
     /// Something that limits what the campaign can find, with the output that goes with it.
     fn notice(&self, text: &str, log: Option<&Log>);
@@ -46,6 +56,15 @@ impl Summary {
     pub fn runs(&self) -> u64 {
         self.passed + (self.failures.len() + self.errors.len()) as u64
     }
+
+    /// The failures of each signature, the largest group first.
+    pub fn bugs(&self) -> Vec<Vec<&Finding>> {
+        let mut groups = BTreeMap::<_, Vec<&Finding>>::new();
+        self.failures.iter().for_each(|failure| groups.entry(&failure.signature).or_default().push(failure));
+        let mut groups = Vec::from_iter(groups.into_values());
+        groups.sort_by_key(|group| (Reverse(group.len()), group[0].attempt));
+        groups
+    }
 }
 
 /// A run that did not pass.
@@ -55,6 +74,8 @@ pub struct Finding {
     /// Since the campaign began.
     pub after: Duration,
     pub reason: String,
+    /// An error has none.
+    pub signature: Option<String>,
     /// Holds the logs and, for a failure, the [`FAILURE_FILE`].
     pub folder: PathBuf,
     /// The first of the rules that fired, and how many there were.
@@ -79,23 +100,25 @@ pub(crate) struct Ledger<'a> {
     observer: &'a dyn Observer,
     started: Instant,
     warned: Vec<String>,
+    /// As TOML.
+    scenario: String,
+    /// The course of an undisturbed run, which shows what differs from run to run.
+    pub usual: Option<Course>,
     pub summary: Summary,
 }
 
 impl<'a> Ledger<'a> {
     pub fn open(
-        folder: &'a Path,
+        Records { store: folder, captures }: &'a Records,
         scenario: &Scenario,
         policy: Choice,
         seed: u64,
         observer: &'a dyn Observer,
     ) -> Result<Self> {
-        let store = Store::open(folder)?;
-        let campaign = store.add_campaign(&history::Campaign {
-            scenario: &scenario.to_toml()?,
-            policy: policy.name(),
-            seed,
-        })?;
+        ensure!(!captures || scenario.inspects(Layer::Net), "--pcap needs packets to be inspected");
+        let (store, text) = (Store::open(folder)?, scenario.to_toml()?);
+        let campaign =
+            store.add_campaign(&history::Campaign { scenario: &text, policy: policy.name(), seed })?;
         let summary = Summary { idle_rules: scenario.rules.clone(), ..Summary::default() };
         Ok(Self {
             store,
@@ -104,6 +127,8 @@ impl<'a> Ledger<'a> {
             observer,
             started: Instant::now(),
             warned: Vec::new(),
+            scenario: text,
+            usual: None,
             summary,
         })
     }
@@ -112,16 +137,42 @@ impl<'a> Ledger<'a> {
         self.started.elapsed()
     }
 
+    pub fn close(self) -> Summary {
+        Summary { elapsed: self.elapsed(), ..self.summary }
+    }
+
+    pub fn recall(&self) -> Result<Memory> {
+        let memory = self.store.recall(&self.scenario)?.map(|text| serde_json::from_str(&text)).transpose();
+        let advice = "cannot read what earlier campaigns learnt; pass --seed to start afresh";
+        Ok(memory.context(advice)?.unwrap_or_default())
+    }
+
+    pub fn remember(&self, memory: &Memory) -> Result<()> {
+        self.store.remember(&self.scenario, &serde_json::to_string(memory)?)
+    }
+
+    fn failure_file(&self, job: &Job, outcome: &Outcome, reason: &str) -> Result<String> {
+        let mut plan = outcome.plan(job.seed, 0);
+        if let Some(usual) = &self.usual {
+            loosen(&mut plan.rules, Some(&outcome.report.course), usual);
+        }
+        let mut scenario = job.scenario.following(plan);
+        scenario.signature = outcome.signature();
+        scenario.to_failure_file(reason)
+    }
+
     /// A cancelled run is not recorded.
     pub fn record(&mut self, job: &Job, disturbed: bool, outcome: &Outcome) -> Result<()> {
         let Some(verdict) = &outcome.verdict else { return Ok(()) };
-        let (attempt, fired) = (self.summary.runs() + 1, outcome.fired());
-        let failure_file = outcome.failed().then(|| failure_file(job, verdict, &fired)).transpose()?;
+        let (attempt, fired) = (self.summary.runs() + 1, outcome.fired(0));
+        let reason = verdict.reason().filter(|_| outcome.failed());
+        let failure_file = reason.map(|reason| self.failure_file(job, outcome, reason)).transpose()?;
         let mut files: Vec<_> =
             outcome.logs.iter().map(|log| (format!("{}.log", log.name), &*log.text)).collect();
         files.extend(failure_file.as_deref().map(|text| (FAILURE_FILE.to_owned(), text)));
         // The policy's decisions follow from the seed, and only a failure makes them worth their space.
-        let rules = &fired[..fired.len() - if outcome.failed() { 0 } else { outcome.report.decisions.len() }];
+        let given = Vec::from_iter(outcome.report.rules.iter().filter(|given| given.times > 0).cloned());
+        let rules = if outcome.failed() { &fired } else { &given };
         let Outcome { length, cpu, .. } = *outcome;
         let tally = outcome.report.tally;
         let record =
@@ -138,15 +189,16 @@ impl<'a> Ledger<'a> {
         summary.tally += tally;
         summary.disturbed_runs += u64::from(disturbed);
         // The scenario's rules come first in each report, and keep their order.
-        let mut given = outcome.report.rules.iter();
+        let mut given = job.scenario.rules.iter().zip(&outcome.report.rules);
         summary
             .idle_rules
-            .retain(|idle| given.find(|given| given.rule == *idle).is_none_or(|given| given.times == 0));
+            .retain(|idle| given.find(|(rule, _)| *rule == idle).is_none_or(|(_, fired)| fired.times == 0));
         let finding = |reason: &String| Finding {
             run,
             attempt,
             after: summary.elapsed,
             reason: reason.clone(),
+            signature: outcome.signature(),
             folder: Store::run_folder(self.store_folder, run),
             rules: (fired.iter().take(SHOWN_RULES).map(|fired| fired.rule.clone()).collect(), fired.len()),
             faults: outcome
@@ -164,7 +216,7 @@ impl<'a> Ledger<'a> {
             Verdict::Error(reason) => summary.errors.push(finding(reason)),
         }
         self.warn(&outcome.warnings);
-        self.observer.progress(&self.summary);
+        self.observer.progress(self.summary.runs(), &format!("{} failed", self.summary.failures.len()));
         Ok(())
     }
 
@@ -202,16 +254,4 @@ fn abridged(crash: &Account) -> Account {
     losses.unlisted += losses.listed.split_off(losses.listed.len().min(SHOWN_LOSSES)).len() as u64;
     losses.listed.shrink_to_fit();
     crash
-}
-
-fn failure_file(job: &Job, verdict: &Verdict, fired: &[Fired]) -> Result<String> {
-    let mut scenario = job.scenario.clone();
-    scenario.seed = Some(job.seed);
-    scenario.rules = fired.iter().map(|fired| fired.rule.clone()).collect();
-    Ok(format!(
-        "# {}\n\
-         # `nmz replay` runs this file again. Before you commit it, make `folder` relative to the file.\n\n{}",
-        verdict.reason().unwrap_or_default(),
-        scenario.to_toml()?
-    ))
 }

@@ -71,6 +71,10 @@ impl<'a> Runner<'a> {
         Self { interrupt, spares: Mutex::default() }
     }
 
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupt.is_raised()
+    }
+
     /// Returns once the run's commands are dead. Its namespaces and its folder go soon after.
     pub fn perform(&self, job: &Job) -> Outcome {
         self.try_perform(job).unwrap_or_else(|error| Outcome::error(&error))

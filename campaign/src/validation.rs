@@ -8,6 +8,7 @@ use orchestrator_core::{Blow, Fault, Glob, Layer, Names, Rule, Strike};
 use sandbox::MOST_HOSTS;
 
 use crate::node::{CLIENT, Instance};
+use crate::script::Script;
 use crate::{CommandLine, Scenario};
 
 impl Scenario {
@@ -64,6 +65,14 @@ impl Scenario {
                 dir.display()
             );
         }
+        if let Some(leader) = &self.leader {
+            ensure!(
+                self.siblings().iter().any(|nodes| nodes.contains(&leader.node)),
+                "`leader` names `{}`, which is not one of several nodes made by `count`",
+                leader.node
+            );
+        }
+        Script::load(self)?;
         for (number, rule) in (1..).zip(&self.rules) {
             self.validate_rule(rule).with_context(|| format!("rule {number} ({rule})"))?;
         }

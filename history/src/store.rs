@@ -4,14 +4,14 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use orchestrator_core::Layer;
-use rusqlite::{Connection, TransactionBehavior, params};
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
 use crate::{Campaign, Run};
 
-/// SQLite's `user_version`. A change to the schema raises it and brings a migration.
-const FORMAT: i64 = 1;
+/// Each leads to the next format. SQLite's `user_version` says how many a store has had.
+const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("memories.sql")];
 const DATABASE: &str = "history.sqlite";
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -46,6 +46,20 @@ impl Store {
             .execute(insert, params![campaign.scenario, campaign.policy, campaign.seed.to_string()])
             .with_context(|| format!("cannot write to the store {}", self.folder.display()))?;
         Ok(self.database.last_insert_rowid())
+    }
+
+    /// What the last campaign of this scenario left for the next.
+    pub fn recall(&self, scenario: &str) -> Result<Option<String>> {
+        let memory =
+            self.database
+                .query_row("SELECT memory FROM memories WHERE scenario = ?", [scenario], |row| row.get(0));
+        memory.optional().with_context(|| format!("cannot read the store {}", self.folder.display()))
+    }
+
+    pub fn remember(&self, scenario: &str, memory: &str) -> Result<()> {
+        let written =
+            self.database.execute("INSERT OR REPLACE INTO memories VALUES (?, ?)", [scenario, memory]);
+        written.map(drop).with_context(|| format!("cannot write to the store {}", self.folder.display()))
     }
 
     /// A run appears in the database only once its files are complete.
@@ -105,13 +119,16 @@ fn connect(folder: &Path) -> Result<Connection> {
     );
     let database = Connection::open(folder.join(DATABASE))?;
     database.busy_timeout(BUSY_TIMEOUT)?;
-    match database.pragma_query_value(None, "user_version", |row| row.get(0))? {
-        0 => database.execute_batch(&format!(
-            "PRAGMA journal_mode = WAL; BEGIN; {} PRAGMA user_version = {FORMAT}; COMMIT;",
-            include_str!("schema.sql")
-        ))?,
-        FORMAT => {}
-        other => bail!("it has format {other}, and this nmz reads format {FORMAT}; upgrade nmz"),
+    let (format, latest) =
+        (database.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))?, MIGRATIONS.len());
+    ensure!(
+        format as usize <= latest,
+        "it has format {format}, and this nmz reads formats up to {latest}; upgrade nmz"
+    );
+    for (next, migration) in (1..).zip(MIGRATIONS).skip(format as usize) {
+        database.execute_batch(&format!(
+            "PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {migration} PRAGMA user_version = {next}; COMMIT;"
+        ))?;
     }
     database.pragma_update(None, "synchronous", "NORMAL")?;
     Ok(database)

@@ -63,7 +63,21 @@ fn what_is_not_a_store_of_this_format_is_left_alone() {
     let later = TempDir::new().unwrap();
     Connection::open(later.path().join("history.sqlite"))
         .unwrap()
-        .pragma_update(None, "user_version", 2)
+        .pragma_update(None, "user_version", 3)
         .unwrap();
-    assert!(refusal(later.path()).contains("has format 2"));
+    assert!(refusal(later.path()).contains("has format 3"));
+}
+
+#[test]
+fn a_store_of_format_1_keeps_its_runs_and_gains_memories() {
+    let folder = TempDir::new().unwrap();
+    add_runs(folder.path(), 2);
+    let database = Connection::open(folder.path().join("history.sqlite")).unwrap();
+    database.execute_batch("DROP TABLE memories; PRAGMA user_version = 1").unwrap();
+
+    assert_eq!(add_runs(folder.path(), 1), [3]);
+    assert_eq!(database.query_row("SELECT count(*) FROM runs", [], |row| row.get(0)), Ok(3));
+    let store = Store::open(folder.path()).unwrap();
+    store.remember("a", "old").and(store.remember("a", "new")).unwrap();
+    assert_eq!([store.recall("a").unwrap(), store.recall("b").unwrap()], [Some("new".to_owned()), None]);
 }

@@ -1,7 +1,7 @@
 //! Stable names for packets: hosts and processes by name, and of the two ports only the listening one.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -43,9 +43,10 @@ impl End {
 }
 
 impl Label {
-    pub fn event(&self, op: Op, length: u32) -> Event<'_> {
+    pub fn event<'a>(&'a self, op: Op, length: u32, opening: &'a [u8]) -> Event<'a> {
         let (sender, receiver) = (self.sender.name(), self.receiver.name());
-        let detail = Detail::Packet { to: &self.receiver.host, port: self.port, length, sender, receiver };
+        let detail =
+            Detail::Packet { to: &self.receiver.host, port: self.port, length, sender, receiver, opening };
         Event { node: &self.node, op, target: &self.target, detail }
     }
 }
@@ -56,8 +57,8 @@ pub struct Naming {
     default_node: Arc<str>,
     owners: Option<Owners>,
     ephemeral: RangeInclusive<u16>,
-    /// Listening ports that the kernel chose, numbered by first appearance.
-    chosen_ports: FxHashMap<u16, usize>,
+    /// Listening ports that the kernel chose, numbered on each host by first appearance.
+    chosen_ports: FxHashMap<IpAddr, FxHashMap<u16, usize>>,
     /// The processes that another has sent to at a listening port.
     pub servers: BTreeSet<String>,
     /// The first hosts and processes that packets had, and the patterns that partitions have named.
@@ -89,7 +90,7 @@ impl Naming {
         let from_listener = match (opposite, packet.segment()) {
             (Some(opposite), _) => !opposite.from_listener,
             (None, Some(segment)) if segment.syn => segment.acknowledges.is_some(),
-            _ => self.rank(from.port()) < self.rank(to.port()),
+            _ => self.rank(from) < self.rank(to),
         };
         let (sender, receiver) = match opposite {
             Some(opposite) => (opposite.receiver.clone(), opposite.sender.clone()),
@@ -107,9 +108,9 @@ impl Naming {
             self.servers.extend(receiver.process.as_deref().map(str::to_owned));
         }
 
-        let port = (protocol != Protocol::Icmp).then(|| if from_listener { from.port() } else { to.port() });
-        let port_name = port
-            .map(|port| format!("{}:{}", if from_listener { " from " } else { "" }, self.port_name(port)));
+        let listener = (protocol != Protocol::Icmp).then_some(if from_listener { from } else { to });
+        let port_name = listener
+            .map(|end| format!("{}:{}", if from_listener { " from " } else { "" }, self.port_name(end)));
         let node = self.hosts.get(&from.ip());
         let is_telling = (node.is_none() || sender.process.is_some()) && sender.name() != receiver.name();
         let by = if is_telling { format!(" by {}", sender.name()) } else { String::new() };
@@ -119,7 +120,7 @@ impl Naming {
             target,
             sender,
             receiver,
-            port,
+            port: listener.map(|end| end.port()),
             from_listener,
         }
     }
@@ -151,20 +152,24 @@ impl Naming {
         End { host, process: owners.and_then(|owners| owners.receiver(is_tcp, packet.direction, listens)) }
     }
 
-    fn port_name(&mut self, port: u16) -> String {
+    fn port_name(&mut self, end: SocketAddr) -> String {
+        let port = end.port();
         if !self.ephemeral.contains(&port) {
             return port.to_string();
         }
-        let next = self.chosen_ports.len() + 1;
-        format!("#{}", self.chosen_ports.entry(port).or_insert(next))
+        let chosen = self.chosen_ports.entry(end.ip()).or_default();
+        let next = chosen.len() + 1;
+        format!("#{}", chosen.entry(port).or_insert(next))
     }
 
     /// Without a handshake to go by, the port that ranks lower is taken for the listener's. Between
     /// two new ephemeral ports that is the receiver's.
-    fn rank(&self, port: u16) -> usize {
+    fn rank(&self, end: SocketAddr) -> usize {
+        let port = end.port();
         if !self.ephemeral.contains(&port) {
             return port.into();
         }
-        self.chosen_ports.get(&port).map_or(usize::MAX, |number| usize::from(u16::MAX) + number)
+        let number = self.chosen_ports.get(&end.ip()).and_then(|chosen| chosen.get(&port));
+        number.map_or(usize::MAX, |number| usize::from(u16::MAX) + number)
     }
 }

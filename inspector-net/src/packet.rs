@@ -76,6 +76,11 @@ impl Packet {
         }
     }
 
+    /// The part of its payload that is in `start`, which it was parsed from.
+    pub fn payload<'a>(&self, start: &'a [u8], full_length: usize) -> &'a [u8] {
+        start.get(full_length.saturating_sub(self.length as usize)..).unwrap_or_default()
+    }
+
     pub fn reversed(&self) -> Self {
         Self { direction: self.direction.reversed(), ..*self }
     }
@@ -124,6 +129,7 @@ impl Packet {
 #[cfg(test)]
 mod tests {
     use etherparse::PacketBuilder;
+    use orchestrator_core::message::OPENING;
 
     use super::*;
 
@@ -137,6 +143,8 @@ mod tests {
             for bytes in [tcp, udp] {
                 let packet = Packet::parse(&bytes[..bytes.len().min(192)], bytes.len()).unwrap();
                 assert_eq!((packet.length as usize, packet.direction.to.port()), (length, 6));
+                let copied = packet.payload(&bytes[..bytes.len().min(192)], bytes.len());
+                assert!(payload.starts_with(copied) && copied.len() >= length.min(OPENING));
             }
         }
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use nfq::Message;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use orchestrator_core::message::OPENING;
 use orchestrator_core::{Answer, Orchestrator, Outcome, Spinner};
 use parking_lot::Mutex;
 
@@ -100,7 +101,9 @@ impl Receiver {
             return wire.silence(&parcel);
         }
 
-        let answer = op.map(|op| self.orchestrator.submit(&parcel.label.event(op, packet.length)));
+        let payload = packet.payload(start, full_length);
+        let opening = &payload[..payload.len().min(OPENING)];
+        let answer = op.map(|op| self.orchestrator.submit(&parcel.label.event(op, packet.length, opening)));
         // Holding a bare ACK would only make the peer resend.
         let line = packet.segment().filter(|_| packet.is_message()).map(|_| packet.direction);
         match (answer.unwrap_or(Answer::Now(Outcome::Proceed)), line) {

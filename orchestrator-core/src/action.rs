@@ -71,7 +71,7 @@ impl Action {
         }
     }
 
-    pub(crate) fn strikes(&self) -> bool {
+    pub fn strikes(&self) -> bool {
         matches!(
             self,
             Self::Kill | Self::PowerLoss | Self::Pause | Self::Partition | Self::Heal | Self::Resume

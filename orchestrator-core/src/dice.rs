@@ -60,7 +60,8 @@ impl Dice {
 
     /// Uniform, in steps of a microsecond.
     pub fn between(&mut self, shortest: Duration, longest: Duration) -> Duration {
-        shortest + Duration::from_micros(self.below(longest.saturating_sub(shortest).as_micros() as u64 + 1))
+        let extra = self.below(longest.saturating_sub(shortest).as_micros() as u64 + 1);
+        Duration::from_micros(shortest.as_micros() as u64 + extra)
     }
 
     /// Each order of magnitude is equally likely.

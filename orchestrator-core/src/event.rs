@@ -184,6 +184,8 @@ pub enum Detail<'a> {
         length: u32,
         sender: &'a str,
         receiver: &'a str,
+        /// The first bytes of the payload.
+        opening: &'a [u8],
     },
     /// `millicores` is how much CPU time these threads may reserve between them.
     ThreadSet {
@@ -213,12 +215,19 @@ impl Event<'_> {
 
 /// Events that differ only in when they occur. Start-up has classes of its own, so that its
 /// varying length shifts no count in the workload.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Class {
     pub boot: bool,
     pub node: String,
     pub op: Op,
     pub target: String,
+}
+
+impl Class {
+    /// What its node is called together with its siblings, which run the same code.
+    pub(crate) fn role(&self) -> &str {
+        self.node.trim_end_matches(|c: char| c.is_ascii_digit())
+    }
 }
 
 /// The `nth` event of a class, counted from 1.
@@ -232,4 +241,8 @@ pub(crate) fn class_hash(boot: bool, node: &str, op: Op, target: &str) -> u64 {
     [node, op.name(), target]
         .iter()
         .fold(u64::from(boot), |hash, part| xxh3_64_with_seed(part.as_bytes(), hash))
+}
+
+pub(crate) fn kind_hash(class: u64, message: &str) -> u64 {
+    xxh3_64_with_seed(message.as_bytes(), class)
 }

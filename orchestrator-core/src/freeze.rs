@@ -21,9 +21,11 @@ pub(crate) struct Freeze {
 }
 
 impl Freeze {
-    pub fn begin(&mut self, holds: &mut Holds, now: Duration) -> Ticket {
-        self.is_thawed = false;
-        *self.striking.insert(holds.add(now + PATIENCE))
+    /// `ticket` is that of the event which set the strike off.
+    pub fn begin(&mut self, ticket: Ticket, holds: &mut Holds, now: Duration) {
+        holds.remove(ticket);
+        holds.insert(ticket, now + PATIENCE);
+        (self.striking, self.is_thawed) = (Some(ticket), false);
     }
 
     /// Holds the event if a strike is under way.

@@ -30,7 +30,7 @@ impl Holds {
         ticket
     }
 
-    fn insert(&mut self, ticket: Ticket, deadline: Duration) {
+    pub fn insert(&mut self, ticket: Ticket, deadline: Duration) {
         self.in_order.insert((deadline, ticket));
         self.deadlines.insert(ticket, deadline);
     }

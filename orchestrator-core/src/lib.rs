@@ -6,13 +6,18 @@
 //! [`Remote`] reaches it in another; an inspector sees either as an [`Orchestrator`].
 
 mod action;
+mod casting;
+mod census;
+mod course;
 mod crash;
+mod decisions;
 mod dice;
 pub mod duration;
 mod event;
 mod freeze;
 mod holds;
 mod local;
+pub mod message;
 mod orchestrator;
 mod order;
 mod pattern;
@@ -31,6 +36,8 @@ mod trigger;
 pub mod words;
 
 pub use action::{Action, Fault, FileError, Outcome};
+pub use casting::Leader;
+pub use course::{Beat, Course, Kind};
 pub use crash::{Crash, Keep, Shape};
 pub use dice::Dice;
 pub use event::{Class, Detail, Event, Key, Layer, Op, Protocol};
@@ -39,7 +46,7 @@ pub use local::Local;
 pub use orchestrator::{Answer, Orchestrator, Slot};
 pub use order::Order;
 pub use pattern::{Glob, Pattern};
-pub use policy::Policy;
+pub use policy::{Moment, Policy, Watcher};
 pub use report::{Fired, Report, Seen, Tally};
 pub use rule::Rule;
 pub use scheduler::{Decision, Phase, Scheduler};

@@ -94,7 +94,8 @@ impl Shared {
     fn drive<T>(&self, state: &mut State, step: impl FnOnce(&mut Scheduler, Duration) -> T) -> T {
         let deadline = state.scheduler.next_deadline();
         let result = step(&mut state.scheduler, self.started.elapsed());
-        if state.scheduler.next_deadline() != deadline {
+        // A timer that wakes too early only looks again.
+        if state.scheduler.next_deadline().is_some_and(|next| deadline.is_none_or(|old| next < old)) {
             self.changed.notify_one();
         }
         while let Some(order) = state.scheduler.pop_order() {

@@ -1,6 +1,6 @@
 //! What the scheduler asks of its owner.
 
-use crate::{Class, Strike, Ticket};
+use crate::{Class, Strike, Ticket, Trigger};
 
 /// What only the scheduler's owner can do, in the order given.
 #[derive(Debug, PartialEq)]
@@ -23,6 +23,13 @@ pub enum Order {
     Survey {
         class: Class,
         nth: u64,
+        /// Of a write.
+        length: u64,
+    },
+    /// A watcher has failed the run.
+    Object {
+        reason: String,
+        event: Box<Trigger>,
     },
     /// A file operation of this node is being failed, so the node may give up.
     Excuse {

@@ -21,6 +21,13 @@ impl Glob {
         self.matches(path) || path.match_indices('/').any(|(slash, _)| self.matches(&path[slash + 1..]))
     }
 
+    /// Becomes the other of two names, if it is one of them.
+    pub(crate) fn exchange(&mut self, pair: [&str; 2]) {
+        if let Some(index) = pair.iter().position(|name| self.to_string() == *name) {
+            *self = pair[1 - index].to_owned().into();
+        }
+    }
+
     pub(crate) fn literal(&self) -> Option<String> {
         Some(self.0.to_string()).filter(|text| !text.contains(['*', '?']))
     }

@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 use serde::{Deserialize, Serialize};
 
 use crate::words::count;
-use crate::{Blow, Class, Layer, Outcome, Rule};
+use crate::{Blow, Class, Course, Layer, Leader, Op, Outcome, Rule};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
@@ -16,7 +16,13 @@ pub struct Report {
     /// The rules given, in their order, whether they fired or not.
     pub rules: Vec<Fired>,
     /// The policy's decisions as rules, if the scheduler was recording.
-    pub decisions: Vec<Rule>,
+    pub decisions: Vec<Fired>,
+    /// Empty unless it was recording.
+    pub course: Course,
+    /// Who led when the run was first disturbed, or else at its end.
+    pub leader: Option<Leader>,
+    /// Who took the part of the leader that the given rules name. `rules` has this name.
+    pub stand_in: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,6 +35,20 @@ pub struct Seen {
 pub struct Fired {
     pub rule: Rule,
     pub times: u64,
+    /// The event of its `until` came before its time was up.
+    #[serde(default)]
+    pub was_awaited: bool,
+    /// When it first fired, in microseconds.
+    #[serde(default)]
+    pub at: u64,
+}
+
+impl Fired {
+    /// Whether events took the order that the rule asks for.
+    pub fn took_effect(&self) -> bool {
+        let awaits = self.rule.until.as_ref().is_some_and(|until| until.op != Some(Op::Idle));
+        if awaits { self.was_awaited } else { self.times > 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

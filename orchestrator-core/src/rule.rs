@@ -12,6 +12,9 @@ pub struct Rule {
     pub when: Trigger,
     #[serde(rename = "do")]
     pub action: Action,
+    /// Holds the event this long before the strike.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Written>,
     /// The nodes to strike. Without it, the event's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on: Option<Names>,
@@ -48,12 +51,14 @@ impl<'de> Deserialize<'de> for Rule {
 
 impl Rule {
     /// In the order in which they read best.
-    pub const KEYS: [&str; 9] = ["when", "do", "on", "from", "one_way", "reject", "keep", "for", "until"];
+    pub const KEYS: [&str; 10] =
+        ["when", "hold", "do", "on", "from", "one_way", "reject", "keep", "for", "until"];
 
     pub fn new(when: Trigger, action: Action) -> Self {
         Self {
             when,
             action,
+            hold: None,
             on: None,
             from: None,
             one_way: None,
@@ -105,6 +110,14 @@ impl Rule {
         }
     }
 
+    /// With each of two nodes in the other's part.
+    pub(crate) fn exchanging(&self, pair: [&str; 2]) -> Self {
+        let mut rule = self.clone();
+        [&mut rule.when].into_iter().chain(&mut rule.until).for_each(|trigger| trigger.exchange(pair));
+        rule.on.iter_mut().chain(&mut rule.from).for_each(|names| names.exchange(pair));
+        rule
+    }
+
     pub fn looks_at_unsynced(&self) -> bool {
         self.triggers().any(|trigger| trigger.while_unsynced.is_some())
     }
@@ -119,7 +132,7 @@ impl Rule {
             (
                 self.triggers().any(|trigger| trigger.ops().next().is_none()),
                 "no event can match: `path` and `done` go with file operations, `to`, `port` and `protocol` \
-                 with packets, `caller` with those and threads, and `log` with log lines",
+                 with packets, `caller` with those and threads, `log` with log lines, and `message` with those and sends",
             ),
             (
                 !when.ops().any(|op| action.applies_to(op)),
@@ -165,6 +178,11 @@ impl Rule {
             (
                 self.triggers().any(|trigger| trigger.op == Some(Op::Reach) && trigger.target.is_none()),
                 "op = \"reach\" needs a place, such as target = \"queue.c:42\" or target = \"push\"",
+            ),
+            (
+                self.hold.is_some() && (!is_outage || when.alarm().is_some()),
+                "the key `hold` needs an event, and a partition, a pause, a kill or a power loss; to hold and no \
+                 more, write do = { hold = \"...\" }",
             ),
             (self.keep.is_some() && *action != Action::PowerLoss, "`keep` needs do = \"power-loss\""),
         ];

@@ -7,10 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::event::class_hash;
 use crate::holds::Holds;
-use crate::{Action, Class, Event, Fired, Glob, Key, Op, Rule, Ticket, Trigger};
-
-/// Tells whether a node has changes that are not yet durable at such a path.
-pub(crate) type UnsyncedProbe = Box<dyn Fn(&str, &Glob) -> bool + Send>;
+use crate::{Action, Class, Event, Fired, Key, Moment, Op, Rule, Ticket, Trigger};
 
 /// One trigger of one rule.
 #[derive(Clone, Copy)]
@@ -41,6 +38,8 @@ struct Entry {
     /// For each [`Part`].
     matched: [u64; 3],
     fired: u64,
+    first_fired: Option<Duration>,
+    was_awaited: bool,
     /// What its `until` ends, oldest first.
     waiting: VecDeque<Ticket>,
     /// The events that met its `while_held` and were held, oldest first.
@@ -59,7 +58,6 @@ pub(crate) struct Rulebook {
     /// All other triggers.
     watches: Vec<Watch>,
     phase_began: Duration,
-    pub is_unsynced: UnsyncedProbe,
 }
 
 /// The rules that one event or moment set off, as indices in the order they were written.
@@ -98,8 +96,15 @@ impl Rulebook {
             }
         }
         alarms.sort_by_key(|(time, _)| *time);
-        let entry =
-            |rule| Entry { rule, matched: [0; 3], fired: 0, waiting: VecDeque::new(), held: VecDeque::new() };
+        let entry = |rule| Entry {
+            rule,
+            matched: [0; 3],
+            fired: 0,
+            first_fired: None,
+            was_awaited: false,
+            waiting: VecDeque::new(),
+            held: VecDeque::new(),
+        };
         Self {
             entries: rules.into_iter().map(entry).collect(),
             keyed_classes: by_key.keys().map(|key| key.class).collect(),
@@ -108,7 +113,6 @@ impl Rulebook {
             armed: VecDeque::new(),
             watches,
             phase_began: Duration::ZERO,
-            is_unsynced: Box::new(|_, _| false),
         }
     }
 
@@ -137,8 +141,13 @@ impl Rulebook {
     }
 
     pub fn concerns(&self, class: &Class) -> bool {
-        self.keyed_classes.contains(&class_hash(class.boot, &class.node, class.op, &class.target))
+        self.is_keyed(class_hash(class.boot, &class.node, class.op, &class.target))
             || !self.watches_for(class).is_empty()
+    }
+
+    /// Whether a rule names one event of this class or kind.
+    pub fn is_keyed(&self, hash: u64) -> bool {
+        self.keyed_classes.contains(&hash)
     }
 
     /// Whether a trigger could still select such an event.
@@ -179,10 +188,9 @@ impl Rulebook {
     pub fn consult(
         &mut self,
         event: &Event<'_>,
-        key: Key,
+        moment: Moment<'_>,
         watches: &[Watch],
         holds: &Holds,
-        now: Duration,
     ) -> Hits {
         let mut hits = Hits::default();
         for watch in watches {
@@ -192,15 +200,17 @@ impl Rulebook {
             };
             let matches = *count < *trigger.occurrences().end()
                 && trigger.matches_detail(event)
-                && trigger.after.is_none_or(|after| now >= self.phase_began + after.0)
+                && trigger.matches_message(moment.message)
+                && trigger.after.is_none_or(|after| moment.now >= self.phase_began + after.0)
                 && (trigger.while_held.is_none() || any_held(held, holds))
-                && trigger.while_unsynced.as_ref().is_none_or(|path| (self.is_unsynced)(event.node, path));
+                && trigger.while_unsynced.as_ref().is_none_or(|path| moment.is_unsynced(event.node, path));
             *count += u64::from(matches);
             if matches && trigger.occurrences().contains(count) {
                 hits.add(*watch);
             }
         }
-        if let Some(exact) = self.by_key.get(&key) {
+        let keys = [Some(moment.key), Some(moment.kind).filter(|kind| *kind != moment.key)];
+        for exact in keys.iter().flatten().filter_map(|key| self.by_key.get(key)) {
             hits.due.extend(exact);
             hits.due.sort_unstable();
         }
@@ -224,8 +234,11 @@ impl Rulebook {
         }
     }
 
-    pub fn take_waiting(&mut self, index: usize) -> VecDeque<Ticket> {
-        std::mem::take(&mut self.entries[index].waiting)
+    /// The event of the rule's `until` has come.
+    pub fn take_waiting(&mut self, index: usize, holds: &Holds) -> VecDeque<Ticket> {
+        let entry = &mut self.entries[index];
+        entry.was_awaited |= any_held(&mut entry.waiting, holds);
+        std::mem::take(&mut entry.waiting)
     }
 
     /// Whether the event that the rule waits for has already happened and cannot come again.
@@ -234,13 +247,29 @@ impl Rulebook {
         rule.until.as_ref().is_some_and(|until| matched[Part::Until as usize] >= *until.occurrences().end())
     }
 
-    pub fn fire(&mut self, index: usize) -> &Rule {
+    pub fn fire(&mut self, index: usize, now: Duration) -> &Rule {
+        self.entries[index].first_fired.get_or_insert(now);
         self.entries[index].fired += 1;
         self.rule(index)
     }
 
-    pub fn fired(&self) -> impl Iterator<Item = Fired> {
-        self.entries.iter().map(|entry| Fired { rule: entry.rule.clone(), times: entry.fired })
+    pub fn rules(&self) -> impl ExactSizeIterator<Item = &Rule> {
+        self.entries.iter().map(|entry| &entry.rule)
+    }
+
+    /// Sums up the `copies` of each rule, under the names of the `chosen` one.
+    pub fn fired(&self, copies: usize, chosen: usize) -> Vec<Fired> {
+        let length = self.entries.len() / copies;
+        let fired = |index: usize| {
+            let all = || self.entries[index..].iter().step_by(length);
+            Fired {
+                rule: self.rule(chosen * length + index).clone(),
+                times: all().map(|entry| entry.fired).sum(),
+                was_awaited: all().any(|entry| entry.was_awaited),
+                at: all().filter_map(|entry| entry.first_fired).min().unwrap_or_default().as_micros() as u64,
+            }
+        };
+        (0..length).map(fired).collect()
     }
 }
 

@@ -1,27 +1,25 @@
 //! The one place where events are decided. The caller supplies the time, as a [`Duration`] since
 //! any fixed start, and must never let it run backwards.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::event::class_hash;
+use crate::casting::Casting;
+use crate::census::{Census, Standing};
+use crate::decisions::Decisions;
 use crate::freeze::Freeze;
 use crate::holds::{Holds, NEVER};
-use crate::policy::Moment;
-use crate::rulebook::{Rulebook, Watch};
+use crate::rulebook::Rulebook;
 use crate::{
-    Action, Class, Detail, Dice, Event, FileError, Glob, Key, Layer, Op, Order, Outcome, Policy, Ranking,
-    Report, Rule, Seen, Span, Strike, Tally, ThreadPolicy, Ticket, Trigger,
+    Action, Class, Detail, Dice, Event, FileError, Glob, Key, Layer, Leader, Moment, Op, Order, Outcome,
+    Policy, Ranking, Report, Rule, Span, Strike, Tally, ThreadPolicy, Ticket, Watcher,
 };
 
 /// An inspector does not report when an event is done, so one that was waited for gets this long
 /// to take effect before the waiting one is released.
 const HEAD_START: Duration = Duration::from_millis(1);
-/// Past this many classes, new targets of a node and operation share one class.
-const MOST_CLASSES: usize = 100_000;
-const OTHER_TARGETS: &str = "(other)";
 
 #[derive(Debug, PartialEq)]
 pub enum Decision {
@@ -38,10 +36,8 @@ pub enum Phase {
     Quiet,
 }
 
-struct Known {
-    seen: Seen,
-    watches: Vec<Watch>,
-}
+/// Tells whether a node has changes that are not yet durable at such a path.
+type Probe = Box<dyn Fn(&str, &Glob) -> bool + Send>;
 
 /// What is to be done with one event. Rules are given by their indices.
 struct Ruling {
@@ -58,7 +54,10 @@ pub struct Scheduler {
     policy: Box<dyn Policy>,
     rulebook: Rulebook,
     phase: Phase,
-    classes: FxHashMap<u64, Known>,
+    watchers: Vec<Box<dyn Watcher>>,
+    probe: Probe,
+    census: Census,
+    casting: Casting,
     holds: Holds,
     /// The tickets in `holds` that stand for no event.
     outages: FxHashSet<Ticket>,
@@ -69,10 +68,12 @@ pub struct Scheduler {
     orders: VecDeque<Order>,
     /// The rule to apply when each of these operations is done, and the rules that observe it.
     deferred: FxHashMap<Ticket, (usize, Vec<usize>)>,
+    /// The rule that strikes when each of these holds ends, and the event's node.
+    poised: BTreeMap<Ticket, (usize, String)>,
     learning: bool,
     surveying: bool,
     tally: Tally,
-    decisions: Option<Vec<Rule>>,
+    decisions: Option<Decisions>,
     /// The time spent with something held or rescheduled, up to `now`.
     disturbed: Duration,
     /// When the program last did something, or waited for a deadline.
@@ -80,17 +81,50 @@ pub struct Scheduler {
     now: Duration,
 }
 
+/// A method would borrow the whole scheduler, with the policy that is to be told.
+macro_rules! moment {
+    ($scheduler:ident, $standing:ident) => {
+        Moment {
+            seed: $scheduler.seed,
+            key: $standing.key,
+            kind: $standing.kind,
+            message: &$scheduler.census.message,
+            boot: $scheduler.phase == Phase::Boot,
+            now: $scheduler.now,
+            probe: &*$scheduler.probe,
+        }
+    };
+}
+
 impl Scheduler {
     /// Starts in [`Phase::Workload`].
     pub fn new(seed: u64, policy: Box<dyn Policy>, rules: Vec<Rule>) -> Self {
-        let mut rulebook = Rulebook::new(rules);
+        Self::cast(seed, policy, rules, Vec::new(), None)
+    }
+
+    /// `siblings` are the nodes that run the same command, one of which may take the `leader`'s part in the rules.
+    pub fn cast(
+        seed: u64,
+        policy: Box<dyn Policy>,
+        rules: Vec<Rule>,
+        siblings: Vec<Vec<String>>,
+        leader: Option<Leader>,
+    ) -> Self {
+        let mut census = Census::default();
+        census.is_thorough = leader.is_some()
+            || rules.iter().flat_map(Rule::triggers).any(|trigger| trigger.message.is_some());
+        let casting = Casting::new(siblings, leader, rules.len());
+        let mut rulebook = Rulebook::new(casting.multiply(rules));
         rulebook.begin(Some(false), Duration::ZERO);
         Self {
             seed,
             policy,
             rulebook,
             phase: Phase::Workload,
-            classes: FxHashMap::default(),
+            watchers: Vec::new(),
+            probe: Box::new(|_, _| false),
+            census,
+            casting,
             holds: Holds::default(),
             outages: FxHashSet::default(),
             freeze: Freeze::default(),
@@ -98,6 +132,7 @@ impl Scheduler {
             ranked_until: Duration::ZERO,
             orders: VecDeque::new(),
             deferred: FxHashMap::default(),
+            poised: BTreeMap::new(),
             learning: false,
             surveying: false,
             tally: Tally::default(),
@@ -108,9 +143,11 @@ impl Scheduler {
         }
     }
 
-    /// Keeps each disturbance that the policy chooses, as a rule. Memory then grows with the run.
-    pub fn recording(self) -> Self {
-        Self { decisions: Some(Vec::new()), ..self }
+    /// Keeps each disturbance that the policy chooses, as a rule, and the run's course. Memory then grows
+    /// with the run.
+    pub fn recording(mut self) -> Self {
+        self.census.is_thorough = true;
+        Self { decisions: Some(Decisions::default()), ..self }
     }
 
     /// Sees every event, and with `crash_points` has those surveyed.
@@ -120,13 +157,19 @@ impl Scheduler {
 
     /// `probe` answers `while_unsynced`, given a node and a path. It must not submit an event.
     pub fn probing(mut self, probe: impl Fn(&str, &Glob) -> bool + Send + 'static) -> Self {
-        self.rulebook.is_unsynced = Box::new(probe);
+        self.probe = Box::new(probe);
         self
+    }
+
+    pub fn watched_by(mut self, watchers: Vec<Box<dyn Watcher>>) -> Self {
+        self.census.is_thorough |= !watchers.is_empty();
+        Self { watchers, ..self }
     }
 
     pub fn watches(&self, node: &str, op: Op, target: &str) -> bool {
         let class = |boot| Class { boot, node: node.to_owned(), op, target: target.to_owned() };
         self.learning
+            || (!self.watchers.is_empty() && op.layer() != Layer::Proc)
             || self.policy.disturbs(op)
             || [true, false].into_iter().any(|boot| self.rulebook.concerns(&class(boot)))
     }
@@ -165,63 +208,78 @@ impl Scheduler {
         let boot = self.phase == Phase::Boot;
         self.tally.count_event(event.op.layer());
 
-        let mut named = *event;
-        let mut class = class_hash(boot, named.node, named.op, named.target);
-        if self.classes.len() >= MOST_CLASSES && !self.classes.contains_key(&class) {
-            named.target = OTHER_TARGETS;
-            class = class_hash(boot, named.node, named.op, named.target);
+        let standing = self.census.count(event, boot, &self.rulebook);
+        let decision = self.decide_counted(event, standing);
+        let held = if let Decision::Held(ticket) = decision { Some(ticket) } else { None };
+        if self.decisions.is_some() {
+            self.census.note(standing, held, now);
         }
-        let known = self.classes.entry(class).or_insert_with(|| {
-            let class = named.class(boot);
-            Known { watches: self.rulebook.watches_for(&class), seen: Seen { class, count: 0 } }
-        });
-        known.seen.count += 1;
-        let key = Key { class, nth: known.seen.count };
-        let hits = self.rulebook.consult(event, key, &known.watches, &self.holds, now);
+        decision
+    }
+
+    fn decide_counted(&mut self, event: &Event<'_>, standing: Standing) -> Decision {
+        let (key, now) = (standing.key, self.now);
+        let moment = moment!(self, standing);
+        if !event.op.is_look()
+            && let Some(reason) =
+                self.watchers.iter_mut().find_map(|watcher| watcher.see(event, moment).err())
+        {
+            self.watchers.clear();
+            self.orders.push_back(Order::Object { reason, event: self.census.trigger(standing).into() });
+        }
+        let hits = self.rulebook.consult(event, moment, self.census.watches(standing), &self.holds);
 
         let (ruling, further_strikes) = self.fire(&hits.due, Some(event.node));
         let action = match ruling {
             Some(index) => self.rulebook.rule(index).action.clone(),
             None if event.op.is_minor() => Action::Accept,
-            None => {
-                let action = self.policy.decide(event, Moment { seed: self.seed, key, boot, now });
-                if let Some(decisions) = self.decisions.as_mut().filter(|_| action != Action::Accept) {
-                    decisions.push(Rule::new(Trigger::nth_of(&named.class(boot), key.nth), action.clone()));
-                }
-                action
-            }
+            None => self.ask_policy(event, standing),
         };
-        log::debug!(
-            "{} {} {} #{}: {action:?} ({:?})",
-            event.node,
-            event.op,
-            event.target,
-            key.nth,
-            event.detail
-        );
+        let Event { node, op, target, detail } = event;
+        log::debug!("{node} {op} {target} #{}: {action:?} {:?} ({detail:?})", key.nth, self.census.message);
 
         let deferred = ruling.filter(|index| self.rulebook.rule(*index).when.done);
         let happens_at = match action {
             Action::Hold(time) if deferred.is_none() => now + time,
             _ => now,
         };
-        if event.op == Op::Idle {
-            // Waiting is in vain. Only one goes on, since it may do what the others wait for.
-            let first = self.rulebook.first_waiting_thread(&self.holds);
-            first.into_iter().for_each(|ticket| self.holds.hasten(ticket, now));
-        } else {
-            self.end_waits(&hits.awaited_by, happens_at + HEAD_START);
+        match event.op {
+            Op::Idle => {
+                // Waiting is in vain. Only one goes on, since it may do what the others wait for.
+                let first = self.rulebook.first_waiting_thread(&self.holds);
+                first.into_iter().for_each(|ticket| self.holds.hasten(ticket, now));
+            }
+            _ => self.end_waits(&hits.awaited_by, happens_at + HEAD_START),
+        }
+        if event.op == Op::End {
+            while let Some(ticket) = self.poised.keys().next() {
+                self.spring(*ticket);
+            }
         }
         if let Some(index) = deferred {
-            self.order_strikes(further_strikes, event.node);
+            self.order_strikes(further_strikes, event.node, None);
             let ticket = self.holds.new_ticket();
             self.deferred.insert(ticket, (index, hits.observed_by));
             return Decision::Now(Outcome::ReportDone(ticket));
         }
-        if self.surveying && event.op.is_crash_point() {
-            self.orders.push_back(Order::Survey { class: named.class(boot), nth: key.nth });
+        if self.surveying && (event.op.is_crash_point() || event.op == Op::Send) {
+            let length = if let Detail::File { length, .. } = event.detail { length } else { 0 };
+            self.orders.push_back(Order::Survey {
+                class: self.census.class(standing).clone(),
+                nth: key.nth,
+                length,
+            });
         }
         self.act(event, key, Ruling { action, rule: ruling, further_strikes, observers: hits.observed_by })
+    }
+
+    fn ask_policy(&mut self, event: &Event<'_>, standing: Standing) -> Action {
+        let action = self.policy.decide(event, moment!(self, standing));
+        if let Some(decisions) = self.decisions.as_mut().filter(|_| action != Action::Accept) {
+            decisions.add(Rule::new(self.census.trigger(standing), action.clone()), self.now);
+            self.casting.look(self.census.kinds());
+        }
+        action
     }
 
     fn decide_done(&mut self, event: &Event<'_>, ticket: Ticket) -> Decision {
@@ -238,7 +296,13 @@ impl Scheduler {
     fn act(&mut self, event: &Event<'_>, key: Key, ruling: Ruling) -> Decision {
         let Ruling { action, rule, further_strikes, observers } = ruling;
         let strike = rule.filter(|_| action.strikes());
-        let release = self.order_strikes(strike.into_iter().chain(further_strikes), event.node);
+        if let Some((index, time)) = strike.and_then(|index| Some((index, self.rulebook.rule(index).hold?))) {
+            self.order_strikes(further_strikes, event.node, None);
+            let ticket = self.hold(time.0, &observers);
+            self.poised.insert(ticket, (index, event.node.to_owned()));
+            return Decision::Held(ticket);
+        }
+        let release = self.order_strikes(strike.into_iter().chain(further_strikes), event.node, None);
         if let Some(ticket) = release.filter(|_| strike.is_some()) {
             return Decision::Held(ticket);
         }
@@ -247,10 +311,12 @@ impl Scheduler {
         }
         let outcome = match (action, event.detail) {
             (Action::Hold(time), _) => {
-                self.tally.held += 1;
-                let ticket = self.holds.add(self.now + time);
-                self.rulebook.note_held(&observers, ticket, &self.holds);
-                rule.into_iter().for_each(|index| self.rulebook.note_waiting(index, ticket, &self.holds));
+                let ticket = self.hold(time, &observers);
+                match (rule, self.decisions.as_mut().zip(self.policy.lull())) {
+                    (Some(index), _) => self.rulebook.note_waiting(index, ticket, &self.holds),
+                    (None, Some((decisions, _))) => decisions.let_yield(ticket, self.now),
+                    (None, None) => {}
+                }
                 return Decision::Held(ticket);
             }
             (Action::IoError, _) => Outcome::Fail(FileError::Io),
@@ -286,11 +352,30 @@ impl Scheduler {
         Decision::Now(outcome)
     }
 
+    fn hold(&mut self, time: Duration, observers: &[usize]) -> Ticket {
+        self.tally.held += 1;
+        let ticket = self.holds.add(self.now + time);
+        self.rulebook.note_held(observers, ticket, &self.holds);
+        ticket
+    }
+
+    /// Orders the strike that a held event was waiting for, if there is one.
+    fn spring(&mut self, ticket: Ticket) -> bool {
+        let poised = self.poised.remove(&ticket).filter(|_| self.phase != Phase::Quiet);
+        poised.and_then(|(index, node)| self.order_strikes([index], &node, Some(ticket))).is_some()
+    }
+
     /// Fires every due rule that leaves the event undecided, the first that decides it, and the
     /// strikes after that one, which it returns as well.
     fn fire(&mut self, due: &[usize], origin: Option<&str>) -> (Option<usize>, Vec<usize>) {
         let (mut ruling, mut further_strikes) = (None, Vec::new());
-        for &index in due {
+        if due.is_empty() {
+            return (ruling, further_strikes);
+        }
+        let length = self.rulebook.rules().len() / self.casting.copies();
+        let copy =
+            self.casting.choose(self.census.kinds(), |copy| due.iter().any(|due| due / length == copy));
+        for &index in due.iter().filter(|due| *due / length == copy) {
             let rule = self.rulebook.rule(index);
             match ruling.map(|first| &self.rulebook.rule(first).action) {
                 _ if self.rulebook.waits_in_vain(index) => continue,
@@ -301,7 +386,8 @@ impl Scheduler {
                 }
                 Some(_) => continue,
             }
-            if let Action::Shell(command) = &self.rulebook.fire(index).action {
+            self.casting.look(self.census.kinds());
+            if let Action::Shell(command) = &self.rulebook.fire(index, self.now).action {
                 self.orders
                     .push_back(Order::Shell { script: command.clone(), origin: origin.map(str::to_owned) });
             }
@@ -309,12 +395,18 @@ impl Scheduler {
         (ruling, further_strikes)
     }
 
-    /// Returns the ticket that is released once they are done, if there are any.
-    fn order_strikes(&mut self, rules: impl IntoIterator<Item = usize>, origin: &str) -> Option<Ticket> {
+    /// Returns the ticket that is released once they are done, if there are any: `held`, or a new one.
+    fn order_strikes(
+        &mut self,
+        rules: impl IntoIterator<Item = usize>,
+        origin: &str,
+        held: Option<Ticket>,
+    ) -> Option<Ticket> {
         let mut rules = rules.into_iter().peekable();
         rules.peek()?;
         rules.for_each(|index| self.order_strike(index, Some(origin)));
-        let ticket = self.freeze.begin(&mut self.holds, self.now);
+        let ticket = held.unwrap_or_else(|| self.holds.new_ticket());
+        self.freeze.begin(ticket, &mut self.holds, self.now);
         self.orders.push_back(Order::Release(ticket));
         Some(ticket)
     }
@@ -341,13 +433,18 @@ impl Scheduler {
 
     fn end_waits(&mut self, rules: &[usize], at: Duration) {
         for index in rules {
-            self.rulebook.take_waiting(*index).into_iter().for_each(|ticket| self.holds.hasten(ticket, at));
+            let waiting = self.rulebook.take_waiting(*index, &self.holds);
+            waiting.into_iter().for_each(|ticket| self.holds.hasten(ticket, at));
         }
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
         let hold = self.holds.first().map(|(deadline, _)| deadline).filter(|deadline| *deadline != NEVER);
-        hold.into_iter().chain(self.rulebook.next_alarm()).min()
+        hold.into_iter().chain(self.rulebook.next_alarm()).chain(self.end_of_patience()).min()
+    }
+
+    fn end_of_patience(&self) -> Option<Duration> {
+        self.decisions.as_ref()?.deadline(self.policy.lull()?)
     }
 
     /// The next event or outage to end, by deadline and then by arrival. Orders may come of it.
@@ -356,11 +453,19 @@ impl Scheduler {
             return None;
         }
         self.advance(now);
+        if self.end_of_patience().is_some_and(|end| end <= now) {
+            self.decisions.iter_mut().for_each(|decisions| decisions.relent(&mut self.holds, now));
+        }
         while let Some(hits) = self.rulebook.ring(now) {
             self.end_waits(&hits.awaited_by, now);
             self.fire(&hits.due, None).0.into_iter().for_each(|index| self.order_strike(index, None));
         }
-        self.holds.first().filter(|(deadline, _)| *deadline <= now).and_then(|_| self.pop_early(now))
+        loop {
+            let (_, ticket) = self.holds.first().filter(|(deadline, _)| *deadline <= now)?;
+            if !self.spring(ticket) {
+                return self.pop_early(now);
+            }
+        }
     }
 
     /// Like [`Self::pop_due`], but without waiting for the deadline.
@@ -373,6 +478,9 @@ impl Scheduler {
     pub fn unhold(&mut self, ticket: Ticket, now: Duration) {
         self.advance(now);
         self.holds.remove(ticket);
+        self.poised.remove(&ticket);
+        self.decisions.iter_mut().for_each(|decisions| decisions.forget(ticket));
+        self.census.note_release(ticket, now);
         self.freeze.end(ticket, &mut self.holds, now);
         if self.outages.remove(&ticket) {
             self.orders.push_back(Order::Lift(ticket));
@@ -411,9 +519,15 @@ impl Scheduler {
     }
 
     pub fn report(&self) -> Report {
-        let mut classes: Vec<Seen> = self.classes.values().map(|known| known.seen.clone()).collect();
-        classes.sort_by(|a, b| a.class.cmp(&b.class));
-        let decisions = self.decisions.clone().unwrap_or_default();
-        Report { tally: self.tally, classes, rules: self.rulebook.fired().collect(), decisions }
+        let Self { census, casting, .. } = self;
+        Report {
+            tally: self.tally,
+            classes: census.classes(),
+            rules: self.rulebook.fired(casting.copies(), casting.chosen()),
+            decisions: self.decisions.as_ref().map(|decisions| decisions.made.clone()).unwrap_or_default(),
+            course: self.decisions.as_ref().map(|_| census.course()).unwrap_or_default(),
+            leader: casting.leader(census.kinds()),
+            stand_in: casting.stand_in(),
+        }
     }
 }

@@ -12,7 +12,11 @@ impl Display for Rule {
         let (held, moment) = if when.done { ("the reply to ", "after") } else { ("", "at") };
         let damage = if when.op == Some(Op::Fsync) { ", losing its unsynced data" } else { "" };
         if let Some(strike) = self.as_strike() {
-            return strike.describe(f, &format!(" {moment} {when}"), self.until.as_ref());
+            let Some(hold) = self.hold else {
+                return strike.describe(f, &format!(" {moment} {when}"), self.until.as_ref());
+            };
+            write!(f, "hold {held}{when} for {}, and then ", brief(hold.0))?;
+            return strike.describe(f, "", self.until.as_ref());
         }
         match (&self.action, &self.until) {
             (Action::Hold(time), Some(until)) => {
@@ -31,6 +35,12 @@ impl Display for Rule {
             (Action::Shell(command), _) => write!(f, "run `{command}` at {when}"),
             _ => write!(f, "count {when}"),
         }
+    }
+}
+
+impl Rule {
+    pub fn list(rules: &[Self]) -> String {
+        Vec::from_iter(rules.iter().map(Self::to_string)).join("; ")
     }
 }
 
@@ -85,8 +95,14 @@ impl Display for Trigger {
         if self.op == Some(Op::Idle) {
             return f.write_str("no other thread can go on");
         }
+        let message = self.message.as_ref().map(|message| format!("\"{message}\""));
+        let described = match self.message.as_ref().map(ToString::to_string).unwrap_or_default() {
+            size if size.ends_with(" bytes") => format!("send of {size}"),
+            word => format!("{word} message"),
+        };
         let noun = match self.op {
             Some(Op::Reach) => "arrival",
+            Some(Op::Send) if message.is_some() => &described,
             Some(Op::Threads) => "thread scan",
             Some(Op::Log) => "log line",
             Some(op) => op.name(),
@@ -123,13 +139,23 @@ impl Display for Trigger {
             ("on port", self.port.map(|port| port.to_string())),
             ("over", self.protocol.map(|protocol| protocol.name().to_uppercase())),
             ("matching", self.log.as_ref().map(|log| format!("/{}/", log.as_str()))),
+            ("saying", message.filter(|_| self.op != Some(Op::Send))),
             ("during", self.boot.then(|| phase.to_owned())),
             ("after", self.after.map(|after| brief(after.0))),
             (
                 "while",
                 self.while_held.as_ref().map(|held| format!("{held} is held").replace("every ", "any ")),
             ),
-            ("while", self.while_unsynced.as_ref().map(|path| format!("{path} is unsynced"))),
+            (
+                "while",
+                self.while_unsynced.as_ref().map(|path| {
+                    format!("{path} is unsynced").replacen(
+                        "* is",
+                        "anything is",
+                        usize::from(path.to_string() == "*"),
+                    )
+                }),
+            ),
         ];
         for (word, value) in qualifiers {
             if let Some(value) = value {

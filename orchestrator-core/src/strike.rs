@@ -154,6 +154,10 @@ impl Names {
         self.0.iter().filter(|name| group(name).is_none())
     }
 
+    pub(crate) fn exchange(&mut self, pair: [&str; 2]) {
+        self.0.iter_mut().for_each(|name| name.exchange(pair));
+    }
+
     fn has_group(&self) -> bool {
         self.0.iter().any(|name| group(name).is_some())
     }

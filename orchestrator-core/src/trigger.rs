@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::course::receiver;
 use crate::duration::Written;
-use crate::event::class_hash;
+use crate::event::{class_hash, kind_hash};
 use crate::{Class, Detail, Event, Glob, Key, Layer, Op, Pattern, Protocol};
 
 /// Selects the events that meet every condition given.
@@ -19,7 +20,7 @@ pub struct Trigger {
     pub boot: bool,
     pub node: Option<Glob>,
     pub op: Option<Op>,
-    /// The class's target, to the letter.
+    /// The class's target. Except in a place, `*` stands for any characters.
     pub target: Option<String>,
     pub path: Option<Glob>,
     pub caller: Option<Glob>,
@@ -27,6 +28,8 @@ pub struct Trigger {
     pub port: Option<u16>,
     pub protocol: Option<Protocol>,
     pub log: Option<Pattern>,
+    /// What a packet or a log line [says](crate::message).
+    pub message: Option<Glob>,
     /// Earlier events do not count. By itself, it is that moment.
     pub after: Option<Written>,
     pub while_held: Option<Box<Trigger>>,
@@ -53,7 +56,24 @@ impl Trigger {
     }
 
     pub fn nth_of(class: &Class, nth: u64) -> Self {
-        Self { nth: NonZeroU64::new(nth), ..Self::every(class) }
+        Self::every(class).only(nth)
+    }
+
+    pub fn only(self, nth: u64) -> Self {
+        Self { nth: NonZeroU64::new(nth), ..self }
+    }
+
+    /// Gives each of two nodes the other's name.
+    pub(crate) fn exchange(&mut self, pair: [&str; 2]) {
+        self.node.iter_mut().chain(&mut self.to).for_each(|name| name.exchange(pair));
+        if let Some(target) =
+            self.target.as_mut().filter(|_| self.op.is_some_and(|op| op.layer() == Layer::Net))
+        {
+            let mut name = Glob::from(receiver(target).to_owned());
+            name.exchange(pair);
+            target.replace_range(..receiver(target).len(), &name.to_string());
+        }
+        self.while_held.iter_mut().for_each(|held| held.exchange(pair));
     }
 
     /// The place in the code that it is about.
@@ -65,8 +85,15 @@ impl Trigger {
     pub(crate) fn key(&self) -> Option<Key> {
         let (node, target) = (self.node.as_ref()?.literal()?, self.target.clone()?);
         let (class, nth) = (Class { boot: self.boot, node, op: self.op?, target }, self.nth?.get());
-        (*self == Self { done: self.done, ..Self::nth_of(&class, nth) })
-            .then(|| Key { class: class_hash(class.boot, &class.node, class.op, &class.target), nth })
+        let plain = Self { done: self.done, message: self.message.clone(), ..Self::nth_of(&class, nth) };
+        let hash = class_hash(class.boot, &class.node, class.op, &class.target);
+        let hash =
+            if let Some(message) = &self.message { kind_hash(hash, &message.literal()?) } else { hash };
+        (*self == plain && !self.has_loose_target()).then_some(Key { class: hash, nth })
+    }
+
+    fn has_loose_target(&self) -> bool {
+        self.place().is_none() && self.target.as_ref().is_some_and(|target| target.contains('*'))
     }
 
     pub fn at(time: Duration) -> Self {
@@ -76,6 +103,11 @@ impl Trigger {
     /// The time that it names, if it names no event.
     pub fn alarm(&self) -> Option<Duration> {
         self.after.map(|after| after.0).filter(|time| *self == Self { boot: self.boot, ..Self::at(*time) })
+    }
+
+    /// Whether it selects no more than one event or moment.
+    pub fn is_single(&self) -> bool {
+        self.alarm().is_some() || self.occurrences().start() == self.occurrences().end()
     }
 
     /// Which of the matching events are selected, counted from 1.
@@ -88,12 +120,19 @@ impl Trigger {
         }
     }
 
-    pub(crate) fn matches_class(&self, class: &Class) -> bool {
+    pub fn matches_class(&self, class: &Class) -> bool {
         self.boot == class.boot
             && self.matches_op(class.op)
-            && self.target.as_ref().is_none_or(|target| *target == class.target)
+            && self.target.as_ref().is_none_or(|target| {
+                *target == class.target
+                    || (self.has_loose_target() && Glob::from(target.clone()).matches(&class.target))
+            })
             && self.protocol.is_none_or(|protocol| protocol == Protocol::of(&class.target))
             && self.node.as_ref().is_none_or(|node| node.matches(&class.node))
+    }
+
+    pub(crate) fn matches_message(&self, message: &str) -> bool {
+        self.message.as_ref().is_none_or(|glob| glob.matches(message))
     }
 
     /// The conditions on the event itself that [`Self::matches_class`] cannot judge.
@@ -124,6 +163,7 @@ impl Trigger {
         // Most thread events occur only because a rule names them, and would shift the counts of other rules.
         self.op.map_or(!op.is_minor() && op.layer() != Layer::Proc, |named| named == op)
             && (self.caller.is_none() || matches!(op.layer(), Layer::Fs | Layer::Net) || op.stops_thread())
+            && (self.message.is_none() || matches!(op, Op::Send | Op::Log))
             && !(self.done && op == Op::Sync)
             && demands.into_iter().flatten().all(|demand| demand == op.layer())
     }

@@ -33,7 +33,7 @@ fn send<'a>(node: &'a str, to: &'a str) -> Event<'a> {
         node,
         op: Op::Send,
         target: to,
-        detail: Detail::Packet { to, port: Some(80), length: 1, sender: node, receiver: to },
+        detail: Detail::Packet { to, port: Some(80), length: 1, sender: node, receiver: to, opening: b"" },
     }
 }
 

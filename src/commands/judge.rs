@@ -39,7 +39,7 @@ pub fn execute(Judge { check, history, timeout }: &Judge) -> Result<u8> {
         }
         Judgement::Vacuous => bail!("{} holds no successful read to judge", history.display()),
         Judgement::Violated { reason, evidence } => {
-            (evidence.iter().fold(harmless(&reason), |text, line| text + "\n  " + &harmless(line)), 1)
+            (evidence.iter().fold(harmless(&reason), |text, line| text + "\n  " + harmless(line).as_str()), 1)
         }
     };
     writeln!(io::stdout(), "{text}")?;

@@ -1,5 +1,6 @@
 //! One module for each program. Each `execute` returns the exit code.
 
+mod conduct;
 mod ctl;
 mod doctor;
 pub mod fs;
@@ -7,4 +8,5 @@ mod judge;
 pub mod net;
 pub mod nmz;
 pub mod proc;
+mod replay;
 mod run;

@@ -7,7 +7,7 @@ use clap::{Args, Parser};
 use orchestrator_core::Server;
 use sandbox::Signals;
 
-use super::{ctl, doctor, judge, run};
+use super::{ctl, doctor, judge, replay, run};
 use crate::options::CoreOptions;
 use crate::session::Session;
 
@@ -16,7 +16,8 @@ use crate::session::Session;
 #[command(name = "nmz", version)]
 pub enum Arguments {
     Run(run::Run),
-    Replay(run::Replay),
+    Replay(replay::Replay),
+    Shrink(replay::Shrink),
     Ctl(ctl::Ctl),
     Judge(judge::Judge),
     Serve(Serve),
@@ -42,7 +43,8 @@ pub struct Serve {
 pub fn execute(arguments: Arguments) -> Result<u8> {
     match arguments {
         Arguments::Run(arguments) => run::run(arguments),
-        Arguments::Replay(arguments) => run::replay(arguments),
+        Arguments::Replay(arguments) => replay::replay(arguments),
+        Arguments::Shrink(arguments) => replay::shrink(arguments),
         Arguments::Ctl(arguments) => ctl::execute(arguments),
         Arguments::Judge(arguments) => judge::execute(&arguments),
         Arguments::Serve(arguments) => serve(&arguments),

@@ -1,26 +1,22 @@
-//! `nmz run` and `nmz replay`
+//! `nmz run`
 
-use std::io::{self, Write};
 use std::num::{NonZeroU16, NonZeroU64};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use campaign::{CommandLine, FAILURE_FILE, Interrupt, Mode, Options, Scenario};
+use campaign::{CommandLine, Options, Scenario};
 use clap::Args;
-use history::Store;
 use inspector_fs::Model;
+use orchestrator_core::policy::{Choice, Name, Strategy};
 use orchestrator_core::{Fault, Layer, duration};
-use sandbox::{Invoker, Signals};
+use sandbox::Invoker;
 
-use crate::entry::ERROR;
+use super::conduct::{Output, conduct};
 use crate::options::{PolicyOptions, one_of};
-use crate::terminal::{self, Progress};
+use crate::terminal;
 
 const DEFAULT_RUNS: u64 = 100;
-const DEFAULT_REPLAYS: u64 = 10;
-/// What a shell reports after Ctrl-C.
-const INTERRUPTED: u8 = 130;
 
 /// Runs a command or scenario again and again, disturbed, until it fails
 #[derive(Args)]
@@ -73,36 +69,16 @@ pub struct Run {
     /// Uses the machine's network, whose packets are then not inspected
     #[arg(long)]
     host_network: bool,
+    /// A Rhai script with a policy or a watcher of your own
+    #[arg(long, value_name = "FILE")]
+    script: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
     policy: PolicyOptions,
-}
-
-/// Runs a failure again, with the rules that fired in it
-#[derive(Args)]
-#[command(after_help = "Example:\n  sudo nmz replay 23")]
-pub struct Replay {
-    /// A run's id, or a failure file
-    failure: PathBuf,
-    /// Makes exactly this many runs [default: up to 10, until one fails]
-    #[arg(long, value_name = "N")]
-    runs: Option<NonZeroU64>,
-    #[command(flatten)]
-    output: Output,
-}
-
-#[derive(Args)]
-struct Output {
-    /// Where history, logs and failure files are kept
-    #[arg(long, value_name = "DIR", default_value = ".nmz")]
-    store: PathBuf,
-    /// Saves each run's packets beside its logs, with holds and drops as comments
-    #[arg(long)]
-    pcap: bool,
-    /// Prints one JSON object on standard output, and all else on standard error
-    #[arg(long)]
-    json: bool,
+    /// Keeps the auto policy to these strategies [default: all]
+    #[arg(long = "strategy", value_name = "LIST", value_delimiter = ',', value_parser = one_of(Strategy::ALL, Strategy::name))]
+    strategies: Option<Vec<Strategy>>,
 }
 
 pub fn run(arguments: Run) -> Result<u8> {
@@ -118,7 +94,9 @@ pub fn run(arguments: Run) -> Result<u8> {
     scenario.check = arguments.check.or(scenario.check);
     scenario.host_network |= arguments.host_network;
     let elsewhere = scenario.folder != here;
-    scenario.dirs.extend(arguments.dirs.into_iter().map(|dir| if elsewhere { here.join(dir) } else { dir }));
+    let anchored = |path: PathBuf| if elsewhere { here.join(path) } else { path };
+    scenario.dirs.extend(arguments.dirs.into_iter().map(anchored));
+    scenario.script = arguments.script.map(anchored).or(scenario.script);
     if let Some(timeout) = arguments.timeout {
         scenario.set_timeout(timeout);
     }
@@ -127,18 +105,35 @@ pub fn run(arguments: Run) -> Result<u8> {
         "--fault-rate needs faults to inject; add --faults drop,io-error"
     );
 
+    let has_custom = scenario.has_custom_policy()?;
+    let policy = arguments.policy.choice(scenario.policy.or(has_custom.then_some(Name::Custom)))?;
+    ensure!(
+        has_custom || policy != Choice::Custom,
+        "the custom policy needs a script with `fn decide(event)`"
+    );
+    ensure!(
+        policy == Choice::Auto || arguments.strategies.is_none(),
+        "--strategy belongs to the auto policy, and this run has {}",
+        policy.name()
+    );
+
     let unlimited = if arguments.time.is_some() { u64::MAX } else { DEFAULT_RUNS };
     let options = Options {
-        mode: Mode::Search(arguments.policy.choice(scenario.policy)?),
+        policy,
+        strategies: arguments.strategies.unwrap_or(Strategy::ALL.into()),
+        recalls: arguments.policy.seed.or(scenario.seed).is_none(),
         runs: arguments.runs.map_or(unlimited, NonZeroU64::get),
         time: arguments.time,
         keep_going: arguments.keep_going,
         jobs: arguments.jobs.map(|jobs| jobs.get().into()),
         seed: arguments.policy.seed(scenario.seed),
-        store: arguments.output.store,
-        captures: arguments.output.pcap,
+        records: arguments.output.records(),
     };
-    conduct(&scenario, &options, arguments.output.json)
+    let runs = Some(options.runs).filter(|runs| *runs < u64::MAX);
+    let (summary, is_interrupted) =
+        conduct(runs, |interrupt, progress| campaign::search(&scenario, &options, interrupt, progress))?;
+    let text = terminal::describe(&summary, &scenario, options.seed, None)?;
+    arguments.output.conclude(&summary, &text, terminal::json(&summary, options.seed), is_interrupted)
 }
 
 fn load(path: &Path) -> Result<Scenario> {
@@ -151,63 +146,5 @@ fn load(path: &Path) -> Result<Scenario> {
             error.context(format!("not a scenario (to run a command, write `nmz run -- {}`)", path.display()))
         }
         false => error,
-    })
-}
-
-pub fn replay(Replay { failure, runs, output }: Replay) -> Result<u8> {
-    Invoker::adopt_for_files()?;
-    let scenario = match failure.to_str().and_then(|text| text.parse().ok()) {
-        Some(run) => {
-            let file = Store::run_folder(&output.store, run).join(FAILURE_FILE);
-            ensure!(file.exists(), "the store {} has no failed run {run}", output.store.display());
-            Scenario::load(&file)?
-        }
-        None => Scenario::load(&failure)?,
-    };
-    let options = Options {
-        mode: Mode::Replay,
-        runs: runs.map_or(DEFAULT_REPLAYS, NonZeroU64::get),
-        time: None,
-        keep_going: runs.is_some(),
-        jobs: None,
-        seed: scenario.seed.unwrap_or(0),
-        store: output.store,
-        captures: output.pcap,
-    };
-    conduct(&scenario, &options, output.json)
-}
-
-fn conduct(scenario: &Scenario, options: &Options, json: bool) -> Result<u8> {
-    let interrupt = Interrupt::default();
-    let (on_signal, (signalled, was_signalled)) = (interrupt.clone(), crossbeam_channel::unbounded());
-    Signals::take_over()?.watch(move |received| {
-        if received.asks_to_stop() {
-            let _ = signalled.send(());
-            on_signal.raise();
-        }
-    });
-
-    let progress = Progress::new(Some(options.runs).filter(|runs| *runs < u64::MAX));
-    let summary = campaign::search(scenario, options, &interrupt, &progress);
-    drop(progress);
-    let summary = summary?;
-
-    let text = terminal::describe(&summary, scenario, options.mode, options.seed)?;
-    if json {
-        writeln!(io::stdout(), "{}", terminal::json(&summary, options.seed))?;
-    }
-    if json || summary.broken {
-        write!(io::stderr(), "{text}")?;
-    } else {
-        write!(io::stdout(), "{text}")?;
-    }
-    Ok(if !summary.failures.is_empty() && !summary.broken {
-        1
-    } else if summary.broken || !summary.errors.is_empty() {
-        ERROR
-    } else if was_signalled.is_empty() {
-        0
-    } else {
-        INTERRUPTED
     })
 }

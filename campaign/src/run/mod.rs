@@ -17,18 +17,20 @@ use std::fs::File;
 use std::time::Duration;
 
 use history::Verdict;
-use orchestrator_core::policy::{Choice, Lesson, Site};
+use orchestrator_core::policy::{Choice, Lesson, Plan, Site};
 use orchestrator_core::trace::Study;
-use orchestrator_core::{Fired, Report, Rule};
+use orchestrator_core::{Fault, Fired, Report, Seen};
 use serde::{Deserialize, Serialize};
 
 pub use self::keeper::serve;
 use crate::Scenario;
 use crate::control::Account;
+use crate::signature::signature;
 
 /// A program that calls [`search`](crate::search) must call [`serve`] when this is its one argument.
 pub const SUBCOMMAND: &str = "keeper";
 pub(crate) const FAULTS_LOG: &str = "faults";
+const VIOLATION_LOG: &str = "violation";
 /// The most that the check of a history may take.
 pub const JUDGING_TIME: Duration = Duration::from_secs(60);
 
@@ -54,10 +56,25 @@ pub(crate) struct Layout {
 }
 
 impl Job {
+    /// Nothing but the scenario's rules disturbs it.
+    pub fn new(scenario: Scenario, seed: u64) -> Self {
+        Self {
+            scenario,
+            seed,
+            policy: Choice::Dumb,
+            teaches: false,
+            captures: false,
+            is_proven: false,
+            study: None,
+        }
+    }
+
     pub fn layout(&self) -> Layout {
         let mut scenario = self.scenario.clone();
-        scenario.rules.retain(Rule::looks_at_unsynced);
+        let is_relevant = !scenario.faults.contains(&Fault::PowerLoss);
+        scenario.rules.retain(|rule| is_relevant && rule.looks_at_unsynced());
         scenario.set_timeout(Duration::ZERO);
+        (scenario.seed, scenario.leader) = (None, None);
         Layout { scenario, captures: self.captures }
     }
 }
@@ -73,6 +90,8 @@ pub(crate) struct Outcome {
     pub report: Report,
     /// What a crash could have left at each point, if the run teaches.
     pub sites: Vec<Site>,
+    /// The packets that were sent while their node had unsynced changes, if the run teaches.
+    pub hasty: Vec<Seen>,
     pub crashes: Vec<Account>,
     pub warnings: Vec<String>,
     /// The processes of a bare command that served others.
@@ -84,6 +103,7 @@ pub(crate) struct Outcome {
     /// The places that rules name by address, in words.
     pub places: BTreeMap<String, String>,
     pub length: Duration,
+    pub boot_length: Duration,
     pub workload_length: Duration,
     pub cpu: Duration,
     #[serde(skip)]
@@ -111,13 +131,30 @@ impl Outcome {
         matches!(self.verdict, Some(Verdict::Failed(_)))
     }
 
-    /// Everything that disturbed the run, as rules.
-    pub fn fired(&self) -> Vec<Fired> {
-        let given = self.report.rules.iter().filter(|fired| fired.times > 0).cloned();
-        let decided = self.report.decisions.iter().map(|rule| Fired { rule: rule.clone(), times: 1 });
-        let mut fired: Vec<Fired> = given.chain(decided).collect();
+    /// Everything that disturbed the run, as rules, but for the first `skipped` of those given.
+    pub fn fired(&self, skipped: usize) -> Vec<Fired> {
+        let given = self.report.rules.iter().skip(skipped).filter(|fired| fired.times > 0);
+        let mut fired = Vec::from_iter(given.chain(&self.report.decisions).cloned());
+        // Where a rule selects several events, its place says which of them others may take first.
+        if fired.iter().all(|fired| fired.rule.when.is_single()) {
+            fired.sort_by_key(|fired| fired.at);
+        }
         fired.iter_mut().for_each(|fired| fired.rule.reword_places(|place| self.places.get(place).cloned()));
         fired
+    }
+
+    /// What would disturb another run alike.
+    pub fn plan(&self, seed: u64, skipped: usize) -> Plan {
+        let rules = Vec::from_iter(self.fired(skipped).into_iter().map(|fired| fired.rule));
+        Plan { seed, leader: self.report.leader.clone().filter(|_| !rules.is_empty()), rules, study: None }
+    }
+
+    /// The same for failures that have the same cause, as far as their words tell.
+    pub fn signature(&self) -> Option<String> {
+        let Some(Verdict::Failed(reason)) = &self.verdict else { return None };
+        // A hang leaves whatever line came last, and a history's evidence has no words of its own.
+        let witness = self.witness.as_deref().filter(|name| !self.timed_out && *name != VIOLATION_LOG);
+        Some(signature(reason, witness.and_then(|name| self.log(name)).map_or("", |log| &log.text)))
     }
 
     pub fn witness(&self) -> Option<Log> {

@@ -23,7 +23,7 @@ pub struct Auto {
 }
 
 impl Policy for Auto {
-    fn decide(&mut self, event: &Event<'_>, moment: Moment) -> Action {
+    fn decide(&mut self, event: &Event<'_>, moment: Moment<'_>) -> Action {
         match event.op {
             Op::Threads => return Action::Schedule(ThreadPolicy::Mild),
             op if !Action::Hold(LONGEST_HOLD).applies_to(op) => return Action::Accept,

@@ -5,34 +5,37 @@
 //! then the program has promised the most. So every state gets one run, and most of them fall just
 //! before a sync or at the end.
 //!
-//! Classes take turns. Within one, plain losses go first, at the points where most is unsynced.
+//! A program does the same thing a hundred times and something else once, and the bug is in the latter. So the
+//! points are grouped by their context: the operation, its size, and the operations before and after it. Each
+//! context takes turns with each variety of fault, and the varieties that most often do harm get more.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
 use super::Allowed;
-use crate::{Action, Class, Crash, Dice, Fault, FileError, Keep, Op, Rule, Seen, Shape, Trigger};
+use super::queues::Queues;
+use crate::{Action, Class, Crash, Dice, Fault, FileError, Keep, Rule, Seen, Shape, Trigger};
 
 /// At a sync or the end, seeds are tried until this many in a row give no new state. Elsewhere a few
 /// do, as the next sync offers nearly all the same states.
 const SEEDS_IN_VAIN: u64 = 24;
 const SEEDS_AT_CHANGE: u64 = 2;
 const MOST_STATES: usize = 48;
-/// How many occurrences of a class are failed in turn. Later ones are left to chance.
+/// How many occurrences of a class are failed in turn, besides those that were surveyed.
 const EARLY_OCCURRENCES: u64 = 64;
+/// What an earlier campaign tried waits this many times as long.
+const POSTPONEMENT: usize = 8;
 const SEED_BOUND: u64 = 1 << 16;
-/// A turn at a change costs this many at a sync, a first write or the end.
-const TURN_AT_CHANGE: f64 = 3.0;
 
 /// What a crash at one event of the undisturbed run could leave.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Site {
     pub class: Class,
     pub nth: u64,
+    pub(super) length: u64,
     /// How many changes were unsynced.
-    at_risk: u64,
+    pub(super) at_risk: u64,
     /// The fingerprint of each state, where it could be worked out.
     states: Vec<(Crash, Option<u64>)>,
     /// Further seeds would give further states.
@@ -44,11 +47,11 @@ impl Site {
     pub fn survey(
         class: Class,
         nth: u64,
-        at_risk: u64,
+        [length, at_risk]: [u64; 2],
         faults: &[Fault],
         foresee: impl Fn(Keep) -> Option<u64>,
     ) -> Self {
-        let mut site = Self { class, nth, at_risk, states: Vec::new(), open_ended: false };
+        let mut site = Self { class, nth, length, at_risk, states: Vec::new(), open_ended: false };
         if faults.contains(&Fault::Kill) {
             site.states.push((Crash::Kill, foresee(Shape::All.into())));
         }
@@ -106,7 +109,7 @@ impl FaultPlanner {
         seed: u64,
     ) -> Self {
         let seen: Vec<&Seen> = seen.iter().filter(|seen| allowed.during_boot || !seen.class.boot).collect();
-        let mut queues = Queues::default();
+        let mut queues = Queues::new(sites, !allowed.victims.is_empty());
         let mut exhaustive = !sites.iter().any(|site| site.open_ended);
 
         let mut claimed = HashSet::new();
@@ -117,19 +120,22 @@ impl FaultPlanner {
                 .filter(|(_, state)| state.is_none_or(|state| claimed.insert((&site.class.node, state))));
             queues.add(
                 &site.class,
-                (site.nth, site.at_risk),
+                site.nth,
                 unclaimed.map(|(crash, _)| Rule::crash(Trigger::default(), *crash)),
             );
         }
         if allowed.faults.contains(&Fault::IoError) {
+            let surveyed: HashSet<_> = sites.iter().map(|site| (&site.class, site.nth)).collect();
             for Seen { class, count } in seen.iter().filter(|seen| !seen.class.op.is_minor()) {
                 exhaustive &= *count <= EARLY_OCCURRENCES;
                 let failures = [Action::IoError, Action::Fail(FileError::NoSpace), Action::ShortWrite];
                 let fitting = failures.iter().filter(|action| action.applies_to(class.op));
-                for nth in 1..=EARLY_OCCURRENCES.min(*count) {
+                for nth in
+                    (1..=*count).filter(|nth| *nth <= EARLY_OCCURRENCES || surveyed.contains(&(class, *nth)))
+                {
                     queues.add(
                         class,
-                        (nth, 0),
+                        nth,
                         fitting.clone().map(|action| Rule::new(Trigger::default(), action.clone())),
                     );
                 }
@@ -140,7 +146,7 @@ impl FaultPlanner {
         let is_target =
             |seen: &&&Seen| crashes && can_crash(&seen.class.node) && seen.class.op.is_crash_point();
         let classes: Vec<Seen> = seen.iter().filter(is_target).map(|seen| (*seen).clone()).collect();
-        exhaustive &= classes.iter().map(|seen| seen.count).sum::<u64>() == sites.len() as u64;
+        exhaustive &= !crashes || classes.iter().map(|seen| seen.count).sum::<u64>() == sites.len() as u64;
         let foreseen = claimed.into_iter().map(|(_, state)| state).collect();
         let agenda = queues.interleaved(&mut Dice::new(seed));
         Self { agenda, classes, faults: allowed.faults.clone(), foreseen, exhaustive, repeatable: true }
@@ -160,6 +166,18 @@ impl FaultPlanner {
         self.exhaustive && self.repeatable && self.agenda.is_empty()
     }
 
+    pub fn has_work(&self) -> bool {
+        !self.agenda.is_empty() || !self.classes.is_empty()
+    }
+
+    /// The program may have changed since these were tried, so they only come later.
+    pub fn postpone(&mut self, was_tried: impl Fn(&Rule) -> bool) {
+        let mut places = 1..;
+        self.agenda.make_contiguous().sort_by_cached_key(|rule| {
+            places.next().map(|place: usize| if was_tried(rule) { place * POSTPONEMENT } else { place })
+        });
+    }
+
     pub fn next_on_agenda(&mut self) -> Option<Rule> {
         self.agenda.pop_front()
     }
@@ -169,12 +187,15 @@ impl FaultPlanner {
         let syncs: Vec<&Seen> = self.classes.iter().filter(|seen| seen.class.op.ends_risk()).collect();
         let pool = if syncs.is_empty() || dice.chance(0.5) { self.classes.iter().collect() } else { syncs };
         let Seen { class, count } = dice.pick(&pool)?;
-        let cuts = self.faults.contains(&Fault::PowerLoss)
-            && !(self.faults.contains(&Fault::Kill) && dice.chance(0.25));
-        let keep = any_keep(dice);
-        let crash = if cuts { Crash::PowerLoss(keep) } else { Crash::Kill };
-        Some(Rule::crash(Trigger::nth_of(class, 1 + dice.below(*count)), crash))
+        any_crash(Trigger::nth_of(class, 1 + dice.below(*count)), &self.faults, dice)
     }
+}
+
+pub(super) fn any_crash(when: Trigger, faults: &[Fault], dice: &mut Dice) -> Option<Rule> {
+    let (can_cut, can_kill) = (faults.contains(&Fault::PowerLoss), faults.contains(&Fault::Kill));
+    let cuts = can_cut && !(can_kill && dice.chance(0.25));
+    let crash = if cuts { Crash::PowerLoss(any_keep(dice)) } else { Crash::Kill };
+    (can_cut || can_kill).then(|| Rule::crash(when, crash))
 }
 
 pub(super) fn any_keep(dice: &mut Dice) -> Keep {
@@ -191,50 +212,5 @@ pub(super) fn any_keep(dice: &mut Dice) -> Keep {
         Shape::None => Keep::NONE,
         Shape::Prefix => Keep { shape: Shape::Prefix, seed: (1 << dice.below(8)) + dice.below(4) },
         shape => Keep { shape, seed: dice.below(SEED_BOUND) },
-    }
-}
-
-/// For each class and occurrence: how much is at risk there, and what to try, the most telling first.
-#[derive(Default)]
-struct Queues<'a>(BTreeMap<&'a Class, BTreeMap<u64, (u64, Vec<Rule>)>>);
-
-impl<'a> Queues<'a> {
-    fn add(&mut self, class: &'a Class, (nth, at_risk): (u64, u64), rules: impl Iterator<Item = Rule>) {
-        for rule in rules {
-            let (_, queue) = self.0.entry(class).or_default().entry(nth).or_insert((at_risk, Vec::new()));
-            queue.push(Rule { when: Trigger::nth_of(class, nth), ..rule });
-        }
-    }
-
-    fn interleaved(self, dice: &mut Dice) -> VecDeque<Rule> {
-        let mut timed: Vec<(f64, Rule)> = Vec::new();
-        for (class, occurrences) in self.0 {
-            let mut occurrences: Vec<_> = occurrences.into_iter().collect();
-            if class.op != Op::Write {
-                occurrences.sort_by_key(|(_, (at_risk, _))| Reverse(*at_risk));
-            }
-            // Whatever was promised and never synced is at risk at the end, so that goes first.
-            let at_risk = occurrences.first().map_or(0, |(_, (at_risk, _))| *at_risk);
-            let urgency = if class.op == Op::End && at_risk > 0 {
-                1.0
-            } else {
-                1.0 - 1.0 / (at_risk as f64 + dice.unit() + 1.0)
-            };
-
-            let mut queue: Vec<(usize, u64, Rule)> = Vec::new();
-            for (rank, (nth, (_, rules))) in occurrences.into_iter().enumerate() {
-                queue.extend((rank..).zip(rules).map(|(depth, rule)| (depth, nth, rule)));
-            }
-            queue.sort_by_key(|(depth, _, rule)| (*depth, rule.keep != Some(Keep::NONE)));
-            let mut time = -urgency;
-            for (_, nth, rule) in queue {
-                // The point before a second write is the one just after the first.
-                let is_edge = class.op.ends_risk() || (class.op == Op::Write && nth <= 2);
-                time += if is_edge { 1.0 } else { TURN_AT_CHANGE };
-                timed.push((time, rule));
-            }
-        }
-        timed.sort_by(|a, b| a.0.total_cmp(&b.0));
-        timed.into_iter().map(|(_, rule)| rule).collect()
     }
 }

@@ -14,12 +14,16 @@ use super::faults::any_keep;
 use crate::duration::Written;
 use crate::{Action, Dice, Fault, Group, Keep, Layer, Names, Op, Rule, Seen, Trigger, Way};
 
-const SHORTEST: Duration = Duration::from_millis(200);
+/// The shortest outage is this many times shorter than a long one.
+const SHORT_TO_LONG: u32 = 15;
 /// Failure detectors are commonly set to a second or two, and a failover takes as long again.
 const LONG: Duration = Duration::from_secs(3);
-const VERY_LONG: Duration = Duration::from_secs(6);
+const LEAST_LONG: Duration = Duration::from_millis(500);
+const LONG_IN_WORKLOADS: u32 = 3;
+const UNSCALED_CHANCE: f64 = 0.1;
 /// How likely a second outage is, and after that a third.
 const ANOTHER_CHANCE: f64 = 0.5;
+const ABSENCE_CHANCE: f64 = 0.4;
 const MOST_OUTAGES: usize = 3;
 const REJECT_CHANCE: f64 = 0.2;
 /// For each of the two sides.
@@ -88,21 +92,54 @@ impl OutagePlanner {
         let victim = &victims[round % victims.len()];
         // In a large cluster, plain outages would take up all runs.
         if round < victims.len() && (round < 3 || round.is_multiple_of(2)) {
+            let long = self.long(dice);
             return vec![Rule {
-                time: Some(Written(dice.between(LONG, VERY_LONG))),
+                time: Some(Written(dice.between(long, long * 2))),
                 ..self.plain(fault, victim, dice)
             }];
+        }
+        if let Some(pair) = self.absence(fault, dice) {
+            return pair.into();
         }
         let mut rules = vec![Rule { when: self.any_event(victim, dice), ..self.drawn(fault, victim, dice) }];
         while rules.len() < MOST_OUTAGES && dice.chance(ANOTHER_CHANCE) {
             // The first outage changes which events occur, but not that time passes.
             let when = Trigger::at(dice.between(Duration::ZERO, self.length));
             let fault = dice.pick(&self.faults).copied().unwrap_or(fault);
-            rules.extend(
-                dice.pick(self.victims(fault)).map(|victim| Rule { when, ..self.drawn(fault, victim, dice) }),
-            );
+            rules.extend(self.any(fault, when, dice));
         }
         rules
+    }
+
+    /// One node, mostly the leader, is away while the others crash. It comes back to nodes that may have
+    /// forgotten what they promised it, and mostly just as they do.
+    fn absence(&self, fault: Fault, dice: &mut Dice) -> Option<[Rule; 2]> {
+        let crashes = Vec::from_iter(self.faults.iter().filter(|fault| fault.is_crash()));
+        let is_due = !fault.is_crash() && dice.chance(ABSENCE_CHANCE);
+        let crash = **dice.pick(&crashes).filter(|_| is_due)?;
+        let absent = if dice.chance(0.7) { self.cast.nodes.first() } else { dice.pick(&self.cast.nodes) }?;
+        let (start, long) = (dice.between(Duration::ZERO, self.length / 2), self.long(dice));
+        let time = dice.log_between(long / 4, long);
+        let earliest = if dice.chance(0.7) { time * 3 / 4 } else { Duration::ZERO };
+        let meanwhile = dice.between(earliest, time);
+        let away =
+            Rule { when: Trigger::at(start), time: Some(Written(time)), ..self.plain(fault, absent, dice) };
+        let on = Some(self.others(absent).iter().collect());
+        Some([away, Rule { when: Trigger::at(start + meanwhile), on, ..self.plain(crash, absent, dice) }])
+    }
+
+    /// Of any victim, shape and length.
+    pub(super) fn any(&self, fault: Fault, when: Trigger, dice: &mut Dice) -> Option<Rule> {
+        dice.pick(self.victims(fault)).map(|victim| Rule { when, ..self.drawn(fault, victim, dice) })
+    }
+
+    /// A workload that is meant to see a failover lasts about as long as one. But it may not be meant to.
+    fn long(&self, dice: &mut Dice) -> Duration {
+        if dice.chance(UNSCALED_CHANCE) {
+            LONG
+        } else {
+            (self.length * LONG_IN_WORKLOADS).clamp(LEAST_LONG, LONG)
+        }
     }
 
     fn victims(&self, fault: Fault) -> &[String] {
@@ -122,8 +159,9 @@ impl OutagePlanner {
 
     fn drawn(&self, fault: Fault, victim: &str, dice: &mut Dice) -> Rule {
         let mut rule = self.plain(fault, victim, dice);
-        rule.time =
-            Some(Written(dice.log_between(SHORTEST, if fault.is_crash() { LONG } else { VERY_LONG })));
+        let long = self.long(dice);
+        let longest = if fault.is_crash() { long } else { long * 2 };
+        rule.time = Some(Written(dice.log_between(long / SHORT_TO_LONG, longest)));
         if fault == Fault::Partition {
             self.shape_partition(&mut rule, victim, dice);
         } else {

@@ -1,113 +1,144 @@
-//! `auto` in a campaign: proposes a few rules for each run, from what an undisturbed run did.
+//! Aims holds and single faults at the events of an undisturbed run.
 //!
-//! Most races need one mistimed event. So a run holds one to three, and over the runs every class
-//! gets its turn: a class of a million heartbeats gets a few times the turns of a class of one, not
-//! a million times. Half of the holds outlast the undisturbed run, so that everything which can
-//! overtake the event does; the rest are drawn on a log scale, to land inside a window.
+//! Most races need one mistimed event. So over the runs every kind gets its turn: a million heartbeats get a
+//! few times the turns of a single message, not a million times. Many holds outlast the undisturbed run, so that
+//! everything which can overtake the event does. Others are short, to land inside a window, or long, to let a
+//! timeout expire.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use super::Allowed;
-use crate::{Action, Class, Dice, Op, Rule, Seen, ThreadPolicy, Trigger};
+use super::scatter::is_holdable;
+use super::{Allowed, Scattering};
+use crate::{Action, Course, Crash, Dice, Fault, Glob, Group, Keep, Kind, Layer, Names, Rule, Seen, Trigger};
 
 const SHORTEST_HOLD: Duration = Duration::from_micros(500);
 /// Long enough for the timeouts and elections that are commonly set to a second.
-const LONGEST_HOLD: Duration = Duration::from_secs(2);
+pub(super) const LONGEST_HOLD: Duration = Duration::from_secs(2);
 /// A hold that is meant to outlast even the briefest run is at least this long.
 const SHORTEST_OUTLASTING_HOLD: Duration = Duration::from_millis(20);
 /// The most that the holds of one run add up to.
 const BUDGET: Duration = Duration::from_secs(3);
 /// Occurrences up to this one are tried in order; later ones are drawn at random.
 const EARLY_OCCURRENCES: u64 = 8;
-/// Start-up has many classes that occur once, and would take most turns from the workload.
+/// Start-up has many kinds that occur once, and would take most turns from the workload.
 const BOOT_WEIGHT: f64 = 0.25;
-
-const LATENCY_CHANCE: f64 = 0.1;
-const RESCHEDULE_CHANCE: f64 = 0.2;
-const FAULT_CHANCE: f64 = 0.5;
 /// A timeout that never expired does not show in the run's length, so some holds ignore that length.
 const UNSCALED_CHANCE: f64 = 0.1;
+/// The lulls that end a scattered hold, in milliseconds, and how fast such holds grow rarer. The first
+/// outlasts the workload's own pauses, and the others let timeouts expire.
+const SCATTERINGS: [(u64, f64); 5] = [(0, 0.5), (250, 0.8), (0, 0.3), (250, 0.5), (1200, 0.8)];
+const SHORTEST_LULL: Duration = Duration::from_millis(3);
+/// About how much longer a scattered run takes: this many times the undisturbed one, within bounds.
+const SCATTER_BUDGET: (u32, [Duration; 2]) = (10, [Duration::from_millis(300), LONGEST_HOLD]);
+const FEWEST_SCATTERED: f64 = 3.0;
+const MOST_PACKET_FAULTS: u64 = 3;
 
+/// How often each kind has been held, by its id.
+pub type Held = BTreeMap<u64, u64>;
+
+#[derive(Clone)]
 struct Target {
-    class: Class,
-    count: u64,
+    kind: Kind,
     turns: u64,
 }
 
 impl Target {
     fn weight(&self) -> f64 {
-        (1.0 + (self.count as f64).log2()) * if self.class.boot { BOOT_WEIGHT } else { 1.0 }
+        (1.0 + (self.kind.count as f64).log2()) * if self.kind.class.boot { BOOT_WEIGHT } else { 1.0 }
     }
 
+    /// What goes wrong at the last event is not made good by a later one, so that comes early too.
     fn next_occurrence(&mut self, dice: &mut Dice) -> Trigger {
-        let turn = self.turns;
+        let (turn, count) = (self.turns, self.kind.count);
         self.turns += 1;
-        let nth = match self.count {
-            ..=EARLY_OCCURRENCES => turn % self.count,
+        let nth = match count {
+            ..=EARLY_OCCURRENCES => turn % count,
             _ if turn.is_multiple_of(2) => turn / 2 % EARLY_OCCURRENCES,
-            _ => dice.below(self.count),
+            _ if turn == 1 => count - 1,
+            _ => dice.below(count),
         };
-        Trigger::nth_of(&self.class, nth + 1)
+        self.kind.every().only(nth + 1)
     }
 }
 
 pub struct Planner {
     holdable: Vec<Target>,
-    /// The same classes again, where a fault is allowed, with turns of their own.
+    /// The same kinds again, with turns of their own: packets that can be lost, and nodes' packets after
+    /// which they can crash.
     faultable: Vec<Target>,
-    thread_sets: Vec<Class>,
+    replies: Vec<Target>,
     allowed: Allowed,
     length: Duration,
+    scattered: usize,
+    /// The longest that the undisturbed workload went without an event.
+    longest_pause: Duration,
+    /// What a scattered hold has cost, by the lull that ends it.
+    costs: BTreeMap<Duration, Duration>,
 }
 
 impl Planner {
-    /// `classes` and `length` are those of an undisturbed run.
-    pub fn new(classes: &[Seen], length: Duration, allowed: Allowed) -> Self {
-        let targets = |keep: &dyn Fn(&Class) -> bool| -> Vec<Target> {
-            let kept = classes.iter().filter(|seen| !seen.class.op.is_minor() && keep(&seen.class));
-            kept.map(|seen| Target { class: seen.class.clone(), count: seen.count, turns: 0 }).collect()
+    /// `course`, `length` and the packets sent with unsynced changes are those of an undisturbed run.
+    /// `held` is what earlier campaigns tried.
+    pub fn new(course: &Course, hasty: &[Seen], length: Duration, allowed: Allowed, held: &Held) -> Self {
+        let targets = |keep: &dyn Fn(&Kind) -> bool| {
+            let kept = course.kinds.iter().filter(|kind| is_holdable(kind.class.op) && keep(kind));
+            Vec::from_iter(kept.map(|kind| Target { kind: kind.clone(), turns: 0 }))
         };
-        let is_traced = classes.iter().any(|seen| seen.class.op == Op::Exec);
+        let mut holdable = targets(&|_| true);
+        holdable
+            .iter_mut()
+            .for_each(|target| target.turns = held.get(&target.kind.id()).copied().unwrap_or(0));
+        let faultable = targets(&|Kind { class, .. }| {
+            class.op.layer() == Layer::Net
+                && allowed.fault(class.op, &class.target, class.boot, &mut Dice::new(0)).is_some()
+        });
+        let replies = hasty.iter().filter(|_| allowed.faults.contains(&Fault::PowerLoss));
+        let target = |Seen { class, count }: &Seen| Target {
+            kind: Kind { class: class.clone(), message: None, count: *count },
+            turns: 0,
+        };
+        let replies = replies.filter(|seen| allowed.victims.contains(&seen.class.node)).map(target).collect();
+        let is_workload =
+            |kind: &Kind| is_holdable(kind.class.op) && !allowed.victims.contains(&kind.class.node);
+        let steps = Vec::from_iter(course.beats.iter().filter(|beat| is_workload(course.kind(beat))));
+        // A course lacks the later events of a kind, and what looks like a pause may be those.
+        let known =
+            steps.split_inclusive(|beat| beat.nth >= Course::BEATS_PER_KIND).next().unwrap_or_default();
+        let longest_pause = Duration::from_micros(
+            known.windows(2).map(|pair| pair[1].went - pair[0].went).max().unwrap_or(0),
+        );
         Self {
-            holdable: targets(&|class| Action::Hold(length).applies_to(class.op) && !class.op.stops_thread()),
-            faultable: targets(&|class| {
-                allowed.fault(class.op, &class.target, class.boot, &mut Dice::new(0)).is_some()
-            }),
-            // Nice values are what is left where threads cannot be traced.
-            thread_sets: targets(&|class| class.op == Op::Threads && !is_traced)
-                .into_iter()
-                .map(|t| t.class)
-                .collect(),
+            holdable,
+            faultable,
+            replies,
             allowed,
             length,
+            scattered: 0,
+            longest_pause,
+            costs: BTreeMap::new(),
         }
     }
 
-    /// Whether it has no file operation or packet to hold.
-    pub fn is_empty(&self) -> bool {
-        self.holdable.is_empty()
+    pub fn held(&self) -> Held {
+        self.holdable.iter().map(|target| (target.kind.id(), target.turns)).collect()
     }
 
-    pub fn propose(&mut self, seed: u64) -> Vec<Rule> {
-        let dice = &mut Dice::new(seed);
-        let mut rules = Vec::new();
-        if dice.chance(FAULT_CHANCE) {
-            rules.extend(self.fault(dice));
-        }
-        if dice.chance(LATENCY_CHANCE) {
-            rules.extend(self.latency(dice));
-        } else {
-            rules.extend(self.holds(dice));
-        }
-        if dice.chance(RESCHEDULE_CHANCE) || rules.is_empty() {
-            let mild = |class| Rule::new(Trigger::every(class), Action::Schedule(ThreadPolicy::Mild));
-            rules.extend(self.thread_sets.iter().map(mild));
-        }
-        rules
+    pub fn can_hold(&self) -> bool {
+        !self.holdable.is_empty()
     }
 
-    fn holds(&mut self, dice: &mut Dice) -> Vec<Rule> {
+    pub fn can_fault_packets(&self) -> bool {
+        !self.faultable.is_empty()
+    }
+
+    pub fn can_crash_at_replies(&self) -> bool {
+        !self.replies.is_empty()
+    }
+
+    /// One to three.
+    pub fn holds(&mut self, dice: &mut Dice) -> Vec<Rule> {
         let mut rules: Vec<Rule> = Vec::new();
         let mut budget = BUDGET;
         for _ in 0..=dice.below(3) {
@@ -123,8 +154,12 @@ impl Planner {
         rules
     }
 
-    fn hold_length(&self, dice: &mut Dice) -> Duration {
-        let outlasting = self.length.clamp(SHORTEST_OUTLASTING_HOLD, LONGEST_HOLD / 2);
+    pub fn outlasting(&self) -> Duration {
+        self.length.clamp(SHORTEST_OUTLASTING_HOLD, LONGEST_HOLD / 2)
+    }
+
+    pub fn hold_length(&self, dice: &mut Dice) -> Duration {
+        let outlasting = self.outlasting();
         if dice.chance(UNSCALED_CHANCE) {
             dice.log_between(outlasting, LONGEST_HOLD)
         } else if dice.chance(0.5) {
@@ -134,23 +169,61 @@ impl Planner {
         }
     }
 
+    pub fn scatter(&mut self) -> Scattering {
+        let (lull, decay) = SCATTERINGS[self.scattered % SCATTERINGS.len()];
+        self.scattered += 1;
+        let patience =
+            Duration::from_millis(lull).max(self.longest_pause * 3 / 2).clamp(SHORTEST_LULL, LONGEST_HOLD);
+        let budget = (self.length * SCATTER_BUDGET.0).clamp(SCATTER_BUDGET.1[0], SCATTER_BUDGET.1[1]);
+        let holds = budget
+            .div_duration_f64(self.costs.get(&patience).copied().unwrap_or(patience))
+            .max(FEWEST_SCATTERED);
+        let span = self.length + budget.max(patience) * 2;
+        Scattering::new(self.holdable.iter().map(|target| &target.kind), holds, decay, [patience, span])
+    }
+
+    /// A run with nothing but so many scattered `holds` took this long.
+    pub fn observe(&mut self, scattering: Scattering, holds: usize, length: Duration) {
+        let patience = scattering.patience();
+        if let Some(cost) = length.saturating_sub(self.length).checked_div(holds as u32) {
+            let known = self.costs.entry(patience).or_insert(patience);
+            *known = (*known + cost.max(patience / 8)) / 2;
+        }
+    }
+
     /// Slows one class steadily, as a slow disk or link would.
-    fn latency(&self, dice: &mut Dice) -> Option<Rule> {
-        let target = dice.pick(&self.holdable)?;
+    pub fn latency(&self, dice: &mut Dice) -> Option<Rule> {
+        let Kind { class, .. } = &dice.pick(&self.holdable)?.kind;
+        let count =
+            self.holdable.iter().filter(|other| other.kind.class == *class).map(|other| other.kind.count);
         let total = self.length.clamp(SHORTEST_OUTLASTING_HOLD, BUDGET);
-        let times = target.count.min(total.div_duration_f64(SHORTEST_HOLD) as u64);
+        let times = count.sum::<u64>().min(total.div_duration_f64(SHORTEST_HOLD) as u64);
         let each = Duration::from_micros(total.as_micros() as u64 / times);
         Some(Rule::new(
-            Trigger { times: NonZeroU64::new(times), ..Trigger::every(&target.class) },
+            Trigger { times: NonZeroU64::new(times), ..Trigger::every(class) },
             Action::Hold(each),
         ))
     }
 
-    fn fault(&mut self, dice: &mut Dice) -> Option<Rule> {
-        let target = take_turn(&mut self.faultable, dice)?;
-        let Class { op, boot, .. } = target.class;
-        let action = self.allowed.fault(op, &target.class.target, boot, dice)?;
-        Some(Rule::new(target.next_occurrence(dice), action))
+    pub fn packet_faults(&mut self, dice: &mut Dice) -> Vec<Rule> {
+        let wanted = 1 + dice.below(MOST_PACKET_FAULTS);
+        let fault = |_| {
+            let target = take_turn(&mut self.faultable, dice)?;
+            let class = &target.kind.class;
+            let action = self.allowed.fault(class.op, &class.target, class.boot, dice)?;
+            Some(Rule::new(target.next_occurrence(dice), action))
+        };
+        (0..wanted).filter_map(fault).collect()
+    }
+
+    /// A packet is a promise. A power cut right after it loses what the node had not yet synced.
+    pub fn crash_at_reply(&mut self, dice: &mut Dice) -> Option<Rule> {
+        let when = take_turn(&mut self.replies, dice)?.next_occurrence(dice);
+        let while_unsynced = Some(Glob::from("*".to_owned()));
+        let mut rule = Rule::crash(Trigger { while_unsynced, ..when }, Crash::PowerLoss(Keep::NONE));
+        // Replicas hide what one node forgets.
+        rule.on = (self.allowed.victims.len() > 1 && dice.chance(0.5)).then(|| Names::one(Group::All));
+        Some(rule)
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Plan;
 use super::credit::Credit;
 use super::shuffler::{MOST_STEPS, Shuffler};
 use super::windows::{Lesson, Point, Window};
@@ -37,14 +38,6 @@ const SERIAL_CHANCE: f64 = 0.75;
 const MOST_PLACES: usize = 4;
 const LATEST_ARRIVAL: f64 = 300.0;
 const MOST_LEADS: usize = 20_000;
-
-/// What one run is to do.
-#[derive(Clone, Default)]
-pub struct Plan {
-    pub seed: u64,
-    pub rules: Vec<Rule>,
-    pub study: Option<Study>,
-}
 
 /// A window, and the run in which it was seen.
 struct Lead {
@@ -118,7 +111,7 @@ impl RacePlanner {
         self.planned += 1;
         let is_survey_due = SURVEY_AT.contains(&self.planned) || self.planned.is_multiple_of(SURVEY_EVERY);
         let study = self.study(is_survey_due || self.planned.is_multiple_of(STUDY_EVERY), dice);
-        let mut plan = Plan { seed, rules: Vec::new(), study };
+        let mut plan = Plan { seed, study, ..Plan::default() };
         if study.is_none() || !(is_survey_due || self.leads.is_empty()) {
             let aimed = (study.is_some() || !dice.chance(STALL_CHANCE))
                 .then(|| self.follow_lead(seed, dice))

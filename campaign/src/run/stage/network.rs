@@ -15,6 +15,7 @@ use orchestrator_core::{Answer, Event, Fault, Layer, Op, Orchestrator, Report, R
 use sandbox::{connections, mounts};
 
 use super::Stage;
+use crate::extension;
 use crate::node::MAIN;
 
 impl Stage<'_> {
@@ -104,7 +105,10 @@ impl Stage<'_> {
     /// What the file inspectors ask. Each inspector has a thread of its own, so a sync could otherwise
     /// overtake the packet that was sent before it.
     pub(super) fn file_orchestrator(&self) -> Arc<dyn Orchestrator> {
-        match self.packets.as_ref().filter(|_| self.scenario.rules.iter().any(Rule::looks_at_unsynced)) {
+        let looks_at_unsynced = self.scenario.rules.iter().any(Rule::looks_at_unsynced)
+            || self.scenario.faults.contains(&Fault::PowerLoss)
+            || extension::is_used(self.scenario);
+        match self.packets.as_ref().filter(|_| looks_at_unsynced) {
             Some(packets) => {
                 Arc::new(PacketsFirst(Arc::clone(packets.receiver()), Arc::clone(&self.orchestrator)))
             }

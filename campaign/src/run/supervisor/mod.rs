@@ -25,7 +25,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use orchestrator_core::duration::brief;
 use orchestrator_core::policy::Dumb;
-use orchestrator_core::{Detail, Event, Local, Op, Orchestrator, Order, Phase, Scheduler};
+use orchestrator_core::{Detail, Event, Fault, Glob, Local, Op, Orchestrator, Order, Phase, Scheduler};
 use parking_lot::Mutex;
 use sandbox::Signals;
 
@@ -37,8 +37,11 @@ use super::survey::Survey;
 use super::{Job, Layout, Log, Outcome};
 use crate::Scenario;
 use crate::control::{Account, Request};
+use crate::extension::{self, Hooks};
 use crate::node::CLIENT;
 use crate::wire::receive_next;
+
+const WATCHER_LOG: &str = "watcher";
 
 type Answer = Sender<Result<Vec<Account>>>;
 
@@ -49,6 +52,8 @@ enum Message {
     Order(Order),
     Control(Request, Answer),
     Judged(Result<Judgement>),
+    /// The user's script or policy has gone wrong.
+    Broken(anyhow::Error),
     Cancel,
 }
 
@@ -93,6 +98,7 @@ struct Supervisor<'a> {
     excused: Arc<Mutex<HashSet<String>>>,
     /// A bare command was crashed, so how it ended says nothing.
     cut_off: bool,
+    boot_length: Duration,
     workload_started: Option<Instant>,
     /// Known once it has ended.
     workload_length: Option<Duration>,
@@ -124,7 +130,7 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
     let mut idle = Scheduler::new(0, Box::new(Dumb), Vec::new());
     idle.enter(Phase::Quiet, Duration::ZERO);
     let core = Arc::new(Local::start(idle, move |order| match order {
-        Order::Survey { class, nth } => surveyor.lock().take(class, nth),
+        Order::Survey { class, nth, length } => surveyor.lock().take(class, nth, length),
         // Not through the inbox, where the node's exit could overtake it. All nodes use the client's folders.
         Order::Excuse { node } if node == CLIENT => excuses.lock().extend(nodes.iter().cloned()),
         Order::Excuse { node } => drop(excuses.lock().insert(node)),
@@ -144,7 +150,7 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
 
     let job = &jobs.recv()??;
     let scenario = &job.scenario;
-    core.replace(scheduler(job, Arc::clone(&survey)));
+    core.replace(scheduler(job, Arc::clone(&survey), post.clone())?);
     stage.assign(job);
     let mut supervisor = Supervisor {
         scenario,
@@ -162,6 +168,7 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
         own_logs: Vec::new(),
         excused,
         cut_off: false,
+        boot_length: Duration::ZERO,
         workload_started: None,
         workload_length: None,
         surrenders: 0,
@@ -177,17 +184,22 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
     supervisor.conclude(result)
 }
 
-fn scheduler(job: &Job, survey: Arc<Mutex<Survey>>) -> Scheduler {
+fn scheduler(job: &Job, survey: Arc<Mutex<Survey>>, post: Sender<Message>) -> Result<Scheduler> {
     let Job { scenario, .. } = job;
-    let mut scheduler =
-        Scheduler::new(job.seed, job.policy.build(scenario.allowed()), scenario.rules.clone()).recording();
+    let is_unsynced = move |node: &str, path: &Glob| {
+        survey.lock().disks.get(node).into_iter().flatten().any(|disk| disk.has_unsynced(path))
+    };
+    let complain = Arc::new(move |error| drop(post.send(Message::Broken(error))));
+    let (policy, watchers) =
+        extension::build(job, &Hooks { is_unsynced: Arc::new(is_unsynced.clone()), complain })?;
+    let (rules, leader) = (scenario.rules.clone(), scenario.leader.clone());
+    let mut scheduler = Scheduler::cast(job.seed, policy, rules, scenario.siblings(), leader).recording();
     if job.teaches {
-        scheduler = scheduler.learning(scenario.faults.iter().any(|fault| fault.is_crash()));
+        scheduler = scheduler
+            .learning(scenario.faults.iter().any(|fault| fault.is_crash() || *fault == Fault::IoError));
     }
     scheduler.enter(Phase::Quiet, Duration::ZERO);
-    scheduler.probing(move |node, path| {
-        survey.lock().disks.get(node).into_iter().flatten().any(|disk| disk.has_unsynced(path))
-    })
+    Ok(scheduler.probing(is_unsynced).watched_by(watchers))
 }
 
 /// Returns where the job will come.
@@ -286,6 +298,11 @@ impl Supervisor<'_> {
         };
         match message {
             Some(Message::ChildEnded) => self.reap()?,
+            Some(Message::Order(Order::Object { reason, event })) => {
+                self.own_logs.push(Log::new(WATCHER_LOG, format!("at {event}:\n{reason}\n")));
+                return Err(Stop::failed(WATCHER_LOG, format!("the watcher objected: {reason}")));
+            }
+            Some(Message::Broken(error)) => return Err(Stop::Error(error)),
             Some(Message::Order(order)) => self.carry_out(order)?,
             Some(Message::Control(request, answer)) => self.obey(request, answer),
             Some(Message::Cancel) => return Err(Stop::Cancelled),

@@ -50,7 +50,7 @@ impl Supervisor<'_> {
             }
             Order::Lift(ticket) => self.lift_where(|outage| outage.ticket == ticket),
             Order::Release(ticket) => self.core.release(ticket),
-            Order::Survey { .. } | Order::Excuse { .. } => {}
+            Order::Survey { .. } | Order::Excuse { .. } | Order::Object { .. } => {}
         }
         Ok(())
     }

@@ -88,11 +88,13 @@ impl Supervisor<'_> {
 
         self.stage.sync_all();
         self.core.enter(Phase::Boot);
+        let began = Instant::now();
         for place in 0..self.nodes.len() {
             self.start_node(place)?;
             self.stage.scan_threads(place)?;
         }
         self.await_nodes()?;
+        self.boot_length = began.elapsed();
         // What start-up holds may outlast it, unless an undisturbed step comes next.
         if self.scenario.setup.is_some() {
             self.settle()?;

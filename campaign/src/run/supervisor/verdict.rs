@@ -14,15 +14,15 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
-use orchestrator_core::Orchestrator;
 use orchestrator_core::policy::Lesson;
+use orchestrator_core::{Orchestrator, Seen};
 
 use super::{Message, Stop, Supervisor};
 use crate::control::Account;
 use crate::run::output::Output;
-use crate::run::{FAULTS_LOG, JUDGING_TIME, Log, Outcome};
+use crate::run::survey::Survey;
+use crate::run::{FAULTS_LOG, JUDGING_TIME, Log, Outcome, VIOLATION_LOG};
 
-const VIOLATION_LOG: &str = "violation";
 /// Of a history the start is kept, since evidence counts its lines.
 const KEPT_OF_PASSED: u64 = 16 << 20;
 const KEPT_OF_FAILED: u64 = 256 << 20;
@@ -64,13 +64,15 @@ impl Supervisor<'_> {
         let logs = self.outputs.into_iter().map(Output::finish).chain(own_logs);
         let logs = logs.filter(|log| !log.text.is_empty()).collect();
         let (report, warnings) = (self.core.report(), self.warnings);
+        let Survey { sites, hasty, .. } = std::mem::take(&mut *self.survey.lock());
         Ok(Outcome {
             verdict,
             timed_out,
             witness: Some(witness),
             logs,
             report,
-            sites: std::mem::take(&mut self.survey.lock().sites),
+            sites,
+            hasty: hasty.into_iter().map(|(class, count)| Seen { class, count }).collect(),
             crashes: self.crashes,
             warnings,
             servers,
@@ -78,6 +80,7 @@ impl Supervisor<'_> {
             lesson: findings.trace.as_ref().map(Lesson::of),
             places: findings.places,
             length,
+            boot_length: self.boot_length,
             workload_length: self.workload_length.unwrap_or_default(),
             cpu: cpu_time()?,
             capture: None,

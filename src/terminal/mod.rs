@@ -1,12 +1,15 @@
 //! How a campaign reads: the progress bar, the findings, the summary and its JSON.
 
+pub mod replays;
+
 use std::fmt::{self, Write};
 use std::io::{self, IsTerminal};
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use campaign::control::Account;
-use campaign::{FAILURE_FILE, Finding, Log, Mode, Observer, Scenario, Summary};
+use campaign::{FAILURE_FILE, Fidelity, Finding, Log, Observer, Scenario, Summary};
 use indicatif::{ProgressBar, ProgressStyle};
 use orchestrator_core::Layer;
 use orchestrator_core::duration::brief;
@@ -16,6 +19,7 @@ use serde_json::{Value, json};
 /// Where there is no terminal for a bar, a line is logged this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const SHOWN_FINDINGS: usize = 3;
+const SHOWN_BUGS: usize = 20;
 const SHOWN_LOSSES: usize = 12;
 
 pub struct Progress {
@@ -46,13 +50,13 @@ impl Drop for Progress {
 }
 
 impl Observer for Progress {
-    fn progress(&self, summary: &Summary) {
-        self.bar.set_position(summary.runs());
-        self.bar.set_message(format!(", {} failed", summary.failures.len()));
+    fn progress(&self, runs: u64, status: &str) {
+        self.bar.set_position(runs);
+        self.bar.set_message(format!(", {status}"));
         let mut last_line = self.last_line.lock().expect("a panic ends the process");
         if self.bar.is_hidden() && last_line.elapsed() >= LINE_INTERVAL {
             *last_line = Instant::now();
-            log::info!("{} so far, {} failed", count(summary.runs(), "run"), summary.failures.len());
+            log::info!("{} so far, {status}", count(runs, "run"));
         }
     }
 
@@ -69,24 +73,32 @@ pub fn harmless(line: &str) -> String {
 
 fn quote(log: &Log) -> String {
     let lines = log.text.lines().map(harmless);
-    lines.fold(format!("  {}.log ends:\n", log.name), |text, line| text + "    " + &line + "\n")
+    lines.fold(format!("  {}.log ends:\n", log.name), |text, line| text + "    " + line.as_str() + "\n")
 }
 
-pub fn describe(summary: &Summary, scenario: &Scenario, mode: Mode, seed: u64) -> Result<String, fmt::Error> {
+/// How to call this program, which may be the user's own, on a failure file.
+fn command(verb: &str, file: &Path) -> String {
+    let program = std::env::args_os().next().unwrap_or_default();
+    let program = if Path::new(&program).ends_with("nmz") { Path::new("nmz") } else { Path::new(&program) };
+    format!("{} {verb} {}", program.display(), file.display())
+}
+
+/// A replay has a `fidelity`.
+pub fn describe(
+    summary: &Summary,
+    scenario: &Scenario,
+    seed: u64,
+    fidelity: Option<&Fidelity>,
+) -> Result<String, fmt::Error> {
     let mut text = String::new();
     if summary.broken {
         describe_broken(&mut text, summary, scenario)?;
         return Ok(text);
     }
-    for (findings, verb) in [(&summary.failures, "failed"), (&summary.errors, "could not be judged")] {
-        let shown = if mode == Mode::Replay { 1 } else { SHOWN_FINDINGS };
-        for finding in findings.iter().take(shown) {
-            writeln!(text, "run {} {verb} after {}: {}", finding.run, brief(finding.after), finding.reason)?;
-            describe_finding(&mut text, finding, verb == "failed")?;
-        }
-        if findings.len() > shown {
-            writeln!(text, "and {} more {verb}\n", findings.len() - shown)?;
-        }
+    describe_bugs(&mut text, summary, fidelity.is_some())?;
+    summary.errors.iter().take(SHOWN_FINDINGS).try_for_each(|error| describe_finding(&mut text, error))?;
+    if summary.errors.len() > SHOWN_FINDINGS {
+        writeln!(text, "and {} more could not be judged\n", summary.errors.len() - SHOWN_FINDINGS)?;
     }
 
     write!(text, "{} in {}: ", count(summary.runs(), "run"), brief(summary.elapsed))?;
@@ -95,6 +107,9 @@ pub fn describe(summary: &Summary, scenario: &Scenario, mode: Mode, seed: u64) -
         write!(text, ", {}", count(summary.errors.len() as u64, "error"))?;
     }
     writeln!(text, " (seed {seed})\n{}", summary.tally)?;
+    if let Some(fidelity) = fidelity {
+        replays::describe_fidelity(&mut text, fidelity, scenario)?;
+    }
     if summary.exhausted {
         writeln!(
             text,
@@ -107,7 +122,30 @@ pub fn describe(summary: &Summary, scenario: &Scenario, mode: Mode, seed: u64) -
     Ok(text)
 }
 
-fn describe_finding(text: &mut String, finding: &Finding, failed: bool) -> fmt::Result {
+/// Of each signature, the failure with the fewest rules is shown.
+fn describe_bugs(text: &mut String, summary: &Summary, is_replay: bool) -> fmt::Result {
+    let bugs = summary.bugs();
+    let plainest =
+        Vec::from_iter(bugs.iter().filter_map(|bug| bug.iter().min_by_key(|failure| failure.rules.1)));
+    plainest.iter().take(SHOWN_FINDINGS).try_for_each(|failure| describe_finding(text, failure))?;
+    if summary.failures.len() < 2 || (is_replay && bugs.len() < 2) {
+        return Ok(());
+    }
+    writeln!(text, "{} failures read as {}:", summary.failures.len(), count(bugs.len() as u64, "bug"))?;
+    for (bug, failure) in bugs.iter().zip(plainest).take(SHOWN_BUGS) {
+        let signature = failure.signature.as_deref().unwrap_or_default();
+        writeln!(text, "{:6} like run {}: {signature}", bug.len(), failure.run)?;
+    }
+    if bugs.len() > SHOWN_BUGS {
+        writeln!(text, "    and {} more", bugs.len() - SHOWN_BUGS)?;
+    }
+    writeln!(text)
+}
+
+fn describe_finding(text: &mut String, finding: &Finding) -> fmt::Result {
+    let failed = finding.signature.is_some();
+    let verb = if failed { "failed" } else { "could not be judged" };
+    writeln!(text, "run {} {verb} after {}: {}", finding.run, brief(finding.after), finding.reason)?;
     let (rules, total) = &finding.rules;
     if failed {
         if !rules.is_empty() {
@@ -135,7 +173,10 @@ fn describe_finding(text: &mut String, finding: &Finding, failed: bool) -> fmt::
     text.extend(finding.witness.as_ref().map(quote));
     if failed {
         writeln!(text, "  logs:   {}", finding.folder.display())?;
-        writeln!(text, "  replay: nmz replay {}", finding.folder.join(FAILURE_FILE).display())?;
+        writeln!(text, "  replay: {}", command("replay", &finding.folder.join(FAILURE_FILE)))?;
+    }
+    if failed && !rules.is_empty() {
+        writeln!(text, "  shrink: {}", command("shrink", &finding.folder.join(FAILURE_FILE)))?;
     }
     writeln!(text)
 }
@@ -201,6 +242,7 @@ pub fn json(summary: &Summary, seed: u64) -> Value {
     let failure = |failure: &Finding| {
         let mut object = finding(failure);
         object["file"] = failure.folder.join(FAILURE_FILE).to_string_lossy().into();
+        object["signature"] = json!(failure.signature);
         object["lost"] = losses_json(&failure.crashes);
         object
     };
@@ -209,6 +251,7 @@ pub fn json(summary: &Summary, seed: u64) -> Value {
         "runs": summary.runs(),
         "passed": summary.passed,
         "failed": summary.failures.len(),
+        "bugs": summary.bugs().len(),
         "errors": summary.errors.len(),
         "broken": summary.broken,
         "exhausted": summary.exhausted,

@@ -1,0 +1,56 @@
+//! What a search, a replay and a shrinking have in common.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use history::Verdict;
+use orchestrator_core::Layer;
+use sandbox::privileges::{self, Ability};
+
+use crate::run::{Job, Outcome};
+use crate::trials::Runner;
+use crate::{CommandLine, Scenario};
+
+/// Without a timeout, a run whose length is unknown gets this long.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(600);
+/// Runs that mostly wait still need memory, and a core at short notice.
+const MOST_JOBS_PER_CORE: usize = 2;
+
+/// Checks the scenario and the machine, and returns the scenario with a timeout.
+pub(crate) fn admit(scenario: &Scenario) -> Result<Scenario> {
+    scenario.validate()?;
+    let needed = [
+        (Ability::Namespaces, true),
+        (Ability::Files, scenario.inspects(Layer::Fs)),
+        (Ability::Network, !scenario.host_network),
+    ];
+    privileges::require(&Vec::from_iter(
+        needed.into_iter().filter_map(|(ability, needed)| needed.then_some(ability)),
+    ))?;
+    let mut scenario = scenario.clone();
+    scenario.set_timeout(scenario.timeout().unwrap_or(FIRST_TIMEOUT));
+    Ok(scenario)
+}
+
+/// The build is a run too, so that it ends with nmz, but on the host's network and unwatched.
+pub(crate) fn build(scenario: &Scenario, seed: u64, runner: &Runner<'_>) -> Result<()> {
+    let Some(script) = &scenario.build else { return Ok(()) };
+    let mut scenario = Scenario::bare(CommandLine::Shell(script.clone()), scenario.folder.clone());
+    (scenario.host_network, scenario.only) = (true, Some(Vec::new()));
+    let outcome = runner.perform(&Job::new(scenario, seed));
+    if let Some(reason) = outcome.verdict.as_ref().and_then(Verdict::reason) {
+        let output = outcome.witness().map(|log| log.text).unwrap_or_default();
+        bail!("{}\n{}", reason.replacen("workload", "build", 1), output.trim_end());
+    }
+    Ok(())
+}
+
+/// How many runs like this one the cores can take side by side.
+pub(crate) fn jobs_that_fit(sample: &Outcome) -> usize {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let fitting = cores as f64 * sample.length.div_duration_f64(sample.cpu);
+    // Setting up is not in the length, so a very short run would seem to need many cores.
+    let floor = if sample.cpu < Duration::from_millis(100) { cores } else { 1 };
+    (fitting.round() as usize).clamp(floor, cores * MOST_JOBS_PER_CORE)
+}

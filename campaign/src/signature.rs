@@ -1,0 +1,82 @@
+//! Tells failures apart by their words, leaving out what differs from run to run.
+
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+const LONGEST: usize = 200;
+/// How far from its end a log is searched.
+const LAST_LINES: usize = 2000;
+
+/// The lines with which languages and test runners report the cause. They go on to print much else.
+static CAUSE: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r"panicked at |^panic: |^fatal error: |^\s*--- FAIL|^FAILED |Assertion .* failed|Sanitizer: |^Exception in thread",
+    )
+});
+/// A line of source is kept, since it tells two assertions apart.
+static VARYING: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r#"(?x) (?<source> \w+ \. (?: rs|go|c|cc|cpp|h|py|java ) : \d+ )
+            | "[^"]*" | `[^`]*` | \B'[^']*'\B | \[ .* \] | \{ .* \} | /tmp/\S*
+            | -? \w* \d [\w.]* (?: \x20? (?: [µnm]?s ) \b )? | \b (?: [[:alpha:]] | Some | None | nil | null | true | false ) \b"#,
+    )
+});
+static LISTS: LazyLock<Regex> = LazyLock::new(|| pattern(r"\(*#(?:(?:\W| and )*#)*\)*"));
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is valid")
+}
+
+/// `log` is the one that says most about the failure.
+pub(crate) fn signature(reason: &str, log: &str) -> String {
+    let is_of_this_life = |line: &&str| !line.starts_with("[nmz: restarted");
+    let lines =
+        log.lines().rev().take(LAST_LINES).take_while(is_of_this_life).filter(|line| !line.trim().is_empty());
+    let cause = lines.clone().filter(|line| CAUSE.is_match(line)).last().or(lines.clone().next());
+    // Whether a node died after a kill or after a power cut is nmz's doing.
+    let reason = reason.split(" after a ").next().unwrap_or(reason);
+    let cause = cause.map(str::trim).filter(|cause| !reason.contains(cause));
+    let text = cause.map_or(masked(reason), |cause| format!("{}: {}", masked(reason), masked(cause)));
+    text.chars().filter(|c| !c.is_control()).take(LONGEST).collect()
+}
+
+fn masked(line: &str) -> String {
+    let line = VARYING.replace_all(line, |found: &Captures| {
+        found.name("source").map_or("#", |kept| kept.as_str()).to_owned()
+    });
+    LISTS.replace_all(&line, "#").into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_cause_has_one_signature_and_two_have_two() {
+        let panic = |line, left| {
+            format!(
+                "thread 't' (41{left}) panicked at src/a.rs:{line}:5:\n  left: {left}\nerror: test failed in 0.{left}s\n"
+            )
+        };
+        let groups = [
+            vec![
+                ("check exited 1", "key a: wrote [1, 2] but db1 has Some(3) after 12 ms\n\n".to_owned()),
+                ("check exited 1", "starting\nkey b: wrote [7] but db3 has None after 1.5 s".to_owned()),
+            ],
+            vec![("check exited 1", "lost 3, 4 and 9".to_owned()), ("check exited 1", "lost 1".to_owned())],
+            vec![("workload exited 101", panic(10, 1)), ("workload exited 101", panic(10, 22))],
+            vec![("workload exited 101", panic(11, 1))],
+            vec![
+                ("db1 exited 2 after a kill", "panic: old\n[nmz: restarted]\ncannot read \"x\"".to_owned()),
+                ("db2 exited 2 after a power cut", "cannot read \"yy\"".to_owned()),
+            ],
+        ];
+        let signatures =
+            groups.map(|group| Vec::from_iter(group.iter().map(|(reason, log)| signature(reason, log))));
+        for (index, group) in signatures.iter().enumerate() {
+            assert!(group.iter().all(|signature| *signature == group[0]), "{group:?}");
+            assert!(signatures[..index].iter().all(|other| other[0] != group[0]), "{group:?}");
+        }
+    }
+}

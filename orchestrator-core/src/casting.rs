@@ -1,0 +1,153 @@
+//! Lets rules follow a leader that is another node in each run.
+//!
+//! A leader is known by a message that it sends to its siblings far more often than they do. The rules
+//! exist once for each sibling, with its name and the old leader's exchanged. All copies count their events,
+//! and when the first rule is due, the copy of the node that leads by then is chosen for good.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::course::receiver;
+use crate::{Glob, Kind, Op, Rule};
+
+/// How many times as often as another node a leader sends its message.
+const CLEAR_LEAD: f64 = 1.5;
+/// At this many disturbances a leader is looked for.
+const MOST_LOOKS: u32 = 16;
+/// Beyond this many copies of rules, they are matched by their own names only.
+const MOST_COPIES: usize = 100_000;
+const ANY_MESSAGE: &str = "*";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { node = \"db1\", sends = \"HEARTBEAT\" }")]
+pub struct Leader {
+    pub node: String,
+    pub sends: Glob,
+}
+
+#[derive(Default)]
+pub(crate) struct Casting {
+    /// The nodes of each entry that has several.
+    siblings: Vec<Vec<String>>,
+    /// The leader that the rules name, and whom each copy takes for it. The first copy is as written.
+    given: Option<(Leader, Vec<String>)>,
+    chosen: Option<usize>,
+    /// Who seemed to lead when this run was first disturbed, the clearest first.
+    observed: Vec<Leader>,
+    looks: u32,
+}
+
+impl Casting {
+    pub fn new(siblings: Vec<Vec<String>>, leader: Option<Leader>, rules: usize) -> Self {
+        let given = leader.and_then(|leader| {
+            let mut nodes = siblings.iter().find(|nodes| nodes.contains(&leader.node))?.clone();
+            nodes.sort_by_key(|node| *node != leader.node);
+            (nodes.len() * rules <= MOST_COPIES).then_some((leader, nodes))
+        });
+        Self { siblings, given, ..Self::default() }
+    }
+
+    pub fn copies(&self) -> usize {
+        self.given.as_ref().map_or(1, |(_, nodes)| nodes.len())
+    }
+
+    /// One copy after another.
+    pub fn multiply(&self, rules: Vec<Rule>) -> Vec<Rule> {
+        let Some((leader, nodes)) = &self.given else { return rules };
+        let copy = |node| rules.iter().map(move |rule| rule.exchanging([&leader.node, node]));
+        nodes.iter().map(String::as_str).flat_map(copy).collect()
+    }
+
+    /// The copy that may fire now. `is_due` says whether a rule of a copy wants to.
+    pub fn choose(&mut self, kinds: &[Kind], is_due: impl Fn(usize) -> bool) -> usize {
+        if let Some((leader, nodes)) = self.given.as_ref().filter(|_| self.chosen.is_none()) {
+            let counts = sends(kinds, nodes, &leader.sends);
+            let Some(best) = (0..nodes.len()).rev().max_by_key(|copy| counts[*copy]) else { return 0 };
+            self.chosen = (counts[best] > 0 && is_due(best)).then_some(best);
+            return best;
+        }
+        self.chosen()
+    }
+
+    pub fn chosen(&self) -> usize {
+        self.chosen.unwrap_or(0)
+    }
+
+    /// The node that took the part of the leader that the rules name.
+    pub fn stand_in(&self) -> Option<String> {
+        self.given
+            .as_ref()
+            .zip(self.chosen.filter(|copy| *copy > 0))
+            .map(|((_, nodes), copy)| nodes[copy].clone())
+    }
+
+    /// Call it whenever the run is disturbed.
+    pub fn look(&mut self, kinds: &[Kind]) {
+        if self.observed.is_empty() && self.looks < MOST_LOOKS {
+            self.looks += 1;
+            self.observed = self.leaders(kinds);
+        }
+    }
+
+    /// To have been the first with a message that all send in the end is not to lead.
+    pub fn leader(&self, kinds: &[Kind]) -> Option<Leader> {
+        let has_follower = |leader: &Leader| {
+            self.siblings.iter().any(|nodes| {
+                let counts = sends(kinds, nodes, &leader.sends);
+                let own = nodes.iter().position(|node| *node == leader.node).map(|index| counts[index]);
+                own.is_some_and(|own| counts.iter().any(|count| leads(own, *count)))
+            })
+        };
+        if self.looks == 0 { self.leaders(kinds) } else { self.observed.clone() }
+            .into_iter()
+            .find(has_follower)
+    }
+
+    fn leaders(&self, kinds: &[Kind]) -> Vec<Leader> {
+        let mut found = Vec::new();
+        for nodes in &self.siblings {
+            let mut by_message = BTreeMap::<&str, Vec<u64>>::new();
+            for (sender, kind) in among(kinds, nodes) {
+                for message in kind.message.as_deref().into_iter().chain([ANY_MESSAGE]) {
+                    by_message.entry(message).or_insert_with(|| vec![0; nodes.len()])[sender] += kind.count;
+                }
+            }
+            for (message, counts) in by_message {
+                let mut ranking = Vec::from_iter(counts.into_iter().zip(nodes));
+                ranking.sort();
+                if let [.., (second, _), (first, node)] = ranking[..]
+                    && leads(first, second)
+                {
+                    found.push((
+                        first - second,
+                        Leader { node: node.clone(), sends: message.to_owned().into() },
+                    ));
+                }
+            }
+        }
+        found.sort_by_key(|(lead, _)| *lead);
+        found.into_iter().rev().map(|(_, leader)| leader).collect()
+    }
+}
+
+fn leads(count: u64, other: u64) -> bool {
+    count > 0 && count as f64 >= other as f64 * CLEAR_LEAD
+}
+
+/// What `nodes` sent to each other, with the index of the sender.
+fn among<'a>(kinds: &'a [Kind], nodes: &[String]) -> impl Iterator<Item = (usize, &'a Kind)> {
+    let index = |name: &str| nodes.iter().position(|node| node == name);
+    let sent = kinds.iter().filter(|kind| kind.class.op == Op::Send);
+    sent.filter_map(move |kind| {
+        Some((index(receiver(&kind.class.target)).and(index(&kind.class.node))?, kind))
+    })
+}
+
+fn sends(kinds: &[Kind], nodes: &[String], message: &Glob) -> Vec<u64> {
+    let mut counts = vec![0; nodes.len()];
+    for (sender, kind) in among(kinds, nodes) {
+        counts[sender] += if message.matches(kind.message.as_deref().unwrap_or("")) { kind.count } else { 0 };
+    }
+    counts
+}

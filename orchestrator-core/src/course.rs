@@ -1,0 +1,99 @@
+//! What happened in a run, and in which order.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::{class_hash, kind_hash};
+use crate::{Class, Layer, Trigger};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Course {
+    /// In the order in which they first came.
+    pub kinds: Vec<Kind>,
+    /// The first events of each kind and those that were disturbed, in the order in which they happened.
+    pub beats: Vec<Beat>,
+}
+
+/// The file operations, packets or log lines of one class that carry the same message.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Kind {
+    pub class: Class,
+    /// `None` stands for the events that have none, or that came after the class had too many.
+    pub message: Option<String>,
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Beat {
+    /// An index of the kinds.
+    pub kind: usize,
+    /// Which occurrence of its kind it is, and of its class.
+    pub nth: u64,
+    pub position: u64,
+    /// When it came and when it was let go, in microseconds.
+    pub came: u64,
+    pub went: u64,
+}
+
+impl Kind {
+    /// The same in every run.
+    pub fn id(&self) -> u64 {
+        let Class { boot, node, op, target } = &self.class;
+        let class = class_hash(*boot, node, *op, target);
+        self.message.as_ref().map_or(class, |message| kind_hash(class, message))
+    }
+
+    pub fn every(&self) -> Trigger {
+        Trigger { message: self.message.clone().map(Into::into), ..Trigger::every(&self.class) }
+    }
+
+    /// Where it takes effect: a packet at its receiver, and all else at its node.
+    pub fn scene(&self) -> &str {
+        if self.class.op.layer() == Layer::Net { receiver(&self.class.target) } else { &self.class.node }
+    }
+}
+
+impl Beat {
+    pub fn delay(&self) -> Duration {
+        Duration::from_micros(self.went - self.came)
+    }
+}
+
+impl Course {
+    pub const BEATS_PER_KIND: u64 = 64;
+
+    pub fn kind(&self, beat: &Beat) -> &Kind {
+        &self.kinds[beat.kind]
+    }
+
+    /// Selects this one event in another run.
+    pub fn trigger(&self, beat: &Beat) -> Trigger {
+        let kind = self.kind(beat);
+        kind.every().only(if kind.message.is_some() { beat.nth } else { beat.position })
+    }
+
+    /// The event that `trigger` names in full.
+    pub fn find(&self, trigger: &Trigger) -> Option<&Beat> {
+        let key = trigger.key()?;
+        let is_named = |beat: &&Beat| match trigger.message {
+            Some(_) => beat.nth == key.nth && self.kind(beat).id() == key.class,
+            None => beat.position == key.nth && trigger.matches_class(&self.kind(beat).class),
+        };
+        self.beats.iter().find(is_named)
+    }
+
+    /// How many events had the class and the message that `trigger` asks for.
+    pub fn count(&self, trigger: &Trigger) -> u64 {
+        let fits = |kind: &&Kind| {
+            trigger.matches_class(&kind.class)
+                && trigger.matches_message(kind.message.as_deref().unwrap_or(""))
+        };
+        self.kinds.iter().filter(fits).map(|kind| kind.count).sum()
+    }
+}
+
+/// The host or process with which a packet's target begins.
+pub(crate) fn receiver(target: &str) -> &str {
+    target.split([':', ' ', '/']).next().unwrap_or(target)
+}

@@ -1,0 +1,45 @@
+//! What the policy has decided: kept as rules, and cut short where the run stands still.
+
+use std::time::Duration;
+
+use crate::holds::Holds;
+use crate::policy::Lull;
+use crate::{Action, Fired, Rule, Ticket};
+
+#[derive(Default)]
+pub(crate) struct Decisions {
+    pub made: Vec<Fired>,
+    /// The holds that a lull may end, each with its index, the latest last.
+    yielding: Vec<(Ticket, usize)>,
+    /// When one of them last began or was ended.
+    last_change: Duration,
+}
+
+impl Decisions {
+    pub fn add(&mut self, rule: Rule, now: Duration) {
+        self.made.push(Fired { rule, times: 1, was_awaited: false, at: now.as_micros() as u64 });
+    }
+
+    /// Lets a lull end the hold that was added last.
+    pub fn let_yield(&mut self, ticket: Ticket, now: Duration) {
+        self.yielding.push((ticket, self.made.len() - 1));
+        self.last_change = now;
+    }
+
+    pub fn forget(&mut self, ticket: Ticket) {
+        self.yielding.retain(|(held, _)| *held != ticket);
+    }
+
+    pub fn deadline(&self, lull: Lull) -> Option<Duration> {
+        self.yielding.last().map(|_| lull.since.max(self.last_change) + lull.patience)
+    }
+
+    /// The latest hold is the likeliest to be in the way. Its rule gets the length that it really had.
+    pub fn relent(&mut self, holds: &mut Holds, now: Duration) {
+        let Some((ticket, index)) = self.yielding.pop() else { return };
+        let Fired { rule, at, .. } = &mut self.made[index];
+        rule.action = Action::Hold(Duration::from_micros(now.as_micros() as u64 - *at));
+        holds.hasten(ticket, now);
+        self.last_change = now;
+    }
+}

@@ -1,0 +1,147 @@
+//! Disturbs what only a disturbance brings about: a retry, an election, a recovery.
+//!
+//! A run with kinds of event that the undisturbed run lacks is made again, with holds or a crash at some of
+//! those. That is how a second mistimed message, or a crash during recovery, is reached. Kinds that have been
+//! tried least go first, and a sequel that shows new kinds gets sequels of its own.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashSet;
+
+use super::faults::any_crash;
+use super::scatter::is_holdable;
+use super::{Allowed, Plan};
+use crate::{Action, Beat, Course, Dice, Kind, Op, Rule, Trigger};
+
+const MOST_LEADS: usize = 2000;
+/// A run with more rules is too unlikely to take the same course again.
+const MOST_RULES: usize = 64;
+/// Of a new kind, this many events are leads.
+const EARLY_OCCURRENCES: u64 = 2;
+/// How many events one sequel holds.
+const HOLDS: usize = 3;
+/// A node's new words, such as those of an election, mark a moment to crash it less often than its new writes.
+const WORDS_WEIGHT: f64 = 0.2;
+
+struct Lead {
+    when: Trigger,
+    /// The run that led there.
+    story: Arc<Plan>,
+    weight: f64,
+    tries: u32,
+}
+
+/// By role, operation, target, message and which of those in its run. Siblings share their leads.
+type Id = (String, Op, String, Option<String>, u64);
+
+#[derive(Default)]
+struct Leads(BTreeMap<Id, Lead>);
+
+impl Leads {
+    /// The story with the fewest rules is the likeliest to lead there again.
+    fn offer(&mut self, id: Id, when: Trigger, story: &Arc<Plan>, weight: f64) {
+        let known = self.0.get(&id);
+        let is_better =
+            known.map_or(self.0.len() < MOST_LEADS, |lead| story.rules.len() < lead.story.rules.len());
+        if is_better && story.rules.iter().all(|rule| rule.when != when) {
+            let tries = known.map_or(0, |lead| lead.tries);
+            self.0.insert(id, Lead { when, story: Arc::clone(story), weight, tries });
+        }
+    }
+
+    fn take_turn(&mut self, fits: impl Fn(&Lead) -> bool, dice: &mut Dice) -> Option<(Trigger, Arc<Plan>)> {
+        let fitting = self.0.values_mut().filter(|lead| fits(lead));
+        let promising =
+            fitting.map(|lead| (lead.weight * (0.5 + dice.unit()) / f64::from(1 + lead.tries), lead));
+        let (_, lead) = promising.max_by(|a, b| a.0.total_cmp(&b.0))?;
+        lead.tries += 1;
+        Some((lead.when.clone(), Arc::clone(&lead.story)))
+    }
+}
+
+pub struct Sequels {
+    usual: FxHashSet<Id>,
+    allowed: Allowed,
+    to_hold: Leads,
+    to_crash: Leads,
+}
+
+impl Sequels {
+    pub fn new(undisturbed: &Course, allowed: Allowed) -> Self {
+        let usual =
+            undisturbed.kinds.iter().filter(|kind| !kind.class.boot).map(|kind| id(kind, 0)).collect();
+        Self { usual, allowed, to_hold: Leads::default(), to_crash: Leads::default() }
+    }
+
+    pub fn can_hold(&self) -> bool {
+        !self.to_hold.0.is_empty()
+    }
+
+    /// How much the best crash that has not been tried promises, up to 1.
+    pub fn promise_of_crash(&self) -> f64 {
+        self.to_crash.0.values().map(|lead| lead.weight / f64::from(1 + lead.tries)).fold(0.0, f64::max)
+    }
+
+    /// `story` has the rules that fired in the run.
+    pub fn observe(&mut self, story: Plan, course: &Course) {
+        let faults = Vec::from_iter(story.rules.iter().filter(|rule| rule.action.fault().is_some()).cloned());
+        // A recovery follows from its crash alone.
+        let crashes = faults.iter().any(|fault| fault.as_crash().is_some());
+        let recovery = crashes.then(|| Arc::new(Plan { rules: faults, ..story.clone() }));
+        let story = (1..=MOST_RULES).contains(&story.rules.len()).then(|| Arc::new(story));
+
+        let mut last_news = BTreeMap::<&str, &Beat>::new();
+        for beat in course.beats.iter().filter(|beat| !course.kind(beat).class.boot) {
+            let (kind, when) = (course.kind(beat), || course.trigger(beat));
+            let (node, op) = (&kind.class.node, kind.class.op);
+            let is_new = beat.nth <= EARLY_OCCURRENCES && !self.usual.contains(&id(kind, 0));
+            if let Some(story) = story.as_ref().filter(|_| is_new && is_holdable(op)) {
+                self.to_hold.offer(id(kind, beat.nth), when(), story, if op == Op::Send { 2.0 } else { 1.0 });
+            }
+            let can_crash = self.allowed.victims.contains(node)
+                && self.allowed.faults.iter().any(|fault| fault.is_crash());
+            let Some(story) = recovery.as_ref().or(story.as_ref()).filter(|_| can_crash) else { continue };
+            // A crash comes before its event, so it is at the next change that a new one has taken effect.
+            if op.is_crash_point()
+                && let Some(news) = last_news.remove(&**node)
+            {
+                self.to_crash.offer(id(course.kind(news), news.nth), when(), story, 1.0 / news.nth as f64);
+            }
+            if is_new && op.is_crash_point() {
+                last_news.insert(node, beat);
+            } else if is_new && matches!(op, Op::Send | Op::Log) && beat.nth == 1 {
+                self.to_crash.offer(id(kind, beat.nth), when(), story, WORDS_WEIGHT);
+            }
+        }
+    }
+
+    pub fn crash(&mut self, dice: &mut Dice) -> Option<Plan> {
+        let (when, story) = self.to_crash.take_turn(|_| true, dice)?;
+        let mut plan = Plan::clone(&story);
+        plan.rules.extend(any_crash(when, &self.allowed.faults, dice));
+        Some(plan)
+    }
+
+    /// They last up to `longest`.
+    pub fn holds(&mut self, longest: Duration, dice: &mut Dice) -> Option<Plan> {
+        let (first, story) = self.to_hold.take_turn(|_| true, dice)?;
+        let (mut plan, mut next) = (Plan::clone(&story), Some(first));
+        while let Some(when) = next.take() {
+            plan.rules.push(Rule::new(when, Action::Hold(dice.between(longest / 3, longest))));
+            if plan.rules.len() < story.rules.len() + HOLDS {
+                let fits = |lead: &Lead| {
+                    Arc::ptr_eq(&lead.story, &story) && plan.rules.iter().all(|rule| rule.when != lead.when)
+                };
+                next = self.to_hold.take_turn(fits, dice).map(|(when, _)| when);
+            }
+        }
+        Some(plan)
+    }
+}
+
+fn id(Kind { class, message, .. }: &Kind, nth: u64) -> Id {
+    let without_numbers = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
+    (class.role().to_owned(), class.op, without_numbers(&class.target), message.clone(), nth)
+}

@@ -1,0 +1,92 @@
+//! `nmz replay` and `nmz shrink`
+
+use std::num::{NonZeroU16, NonZeroU64};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use campaign::{FAILURE_FILE, Scenario, Shrinking};
+use clap::Args;
+use history::Store;
+use orchestrator_core::duration;
+use sandbox::Invoker;
+
+use super::conduct::{Common, INTERRUPTED, Output, conduct};
+use crate::terminal::{self, replays};
+
+const DEFAULT_REPLAYS: u64 = 10;
+
+/// Runs a failure again, with the rules that fired in it
+#[derive(Args)]
+#[command(after_help = "Example:\n  sudo nmz replay 23")]
+pub struct Replay {
+    /// A run's id, or a failure file
+    failure: PathBuf,
+    /// Makes exactly this many runs [default: up to 10, until one fails]
+    #[arg(long, value_name = "N")]
+    runs: Option<NonZeroU64>,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// Cuts a failure down to the rules that it needs
+#[derive(Args)]
+#[command(after_help = "Exit status: 0 if it wrote a failure file, 2 if the failure did not come back.
+
+Example:
+  sudo nmz shrink 23 --output tests/lost-put.toml")]
+pub struct Shrink {
+    /// A run's id, or a failure file
+    failure: PathBuf,
+    /// Where to write the result [default: beside the failure file, as NAME.shrunk.toml]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// How many runs confirm the result, and how many are made without any rule
+    #[arg(long, value_name = "N", default_value = "20")]
+    runs: NonZeroU64,
+    /// After this long, confirms what it has reached
+    #[arg(long = "for", value_name = "DURATION", value_parser = duration::parse, default_value = "15m")]
+    time: Duration,
+    /// Runs side by side [default: 1 for a bare command, and otherwise up to 4]
+    #[arg(short, long, value_name = "N")]
+    jobs: Option<NonZeroU16>,
+    #[command(flatten)]
+    common: Common,
+}
+
+fn locate(failure: PathBuf, store: &Path) -> Result<PathBuf> {
+    let Some(run) = failure.to_str().and_then(|text| text.parse().ok()) else { return Ok(failure) };
+    let file = Store::run_folder(store, run).join(FAILURE_FILE);
+    ensure!(file.exists(), "the store {} has no failed run {run}", store.display());
+    Ok(file)
+}
+
+pub fn replay(Replay { failure, runs, output }: Replay) -> Result<u8> {
+    Invoker::adopt_for_files()?;
+    let scenario = Scenario::load(&locate(failure, &output.common.store)?)?;
+    let (most, seed) = (runs.map_or(DEFAULT_REPLAYS, NonZeroU64::get), scenario.seed.unwrap_or(0));
+    let ((summary, fidelity), is_interrupted) = conduct(Some(most), |interrupt, progress| {
+        campaign::replay(&scenario, (most, runs.is_some()), &output.records(), interrupt, progress)
+    })?;
+    let mut json = terminal::json(&summary, seed);
+    json["replay"] = replays::fidelity_json(&fidelity, &scenario);
+    output.conclude(
+        &summary,
+        &terminal::describe(&summary, &scenario, seed, Some(&fidelity))?,
+        json,
+        is_interrupted,
+    )
+}
+
+pub fn shrink(Shrink { failure, output, runs, time, jobs, common }: Shrink) -> Result<u8> {
+    Invoker::adopt_for_files()?;
+    let file = locate(failure, &common.store)?;
+    let scenario = Scenario::load(&file)?;
+    let output = output.unwrap_or_else(|| file.with_extension("shrunk.toml"));
+    let options = Shrinking { output, runs: runs.get(), time, jobs: jobs.map(|jobs| jobs.get().into()) };
+    let (shrunk, is_interrupted) =
+        conduct(None, |interrupt, progress| campaign::shrink(&scenario, &options, interrupt, progress))?;
+    let text = replays::describe_shrunk(&shrunk, &scenario, &options.output)?;
+    common.print(&text, replays::shrunk_json(&shrunk, &options.output), false)?;
+    Ok(if is_interrupted { INTERRUPTED } else { 0 })
+}
