@@ -60,6 +60,13 @@ need_clusters() {
     unpack nats-server nats-server
 }
 
+# The releases whose bugs examples/etcd-lost-put and examples/pysyncobj are about. It takes micromamba.
+need_old_releases() {
+    need pip3:python3-pip
+    [ -d "$target/tools/etcd-3.4.3" ] || micromamba create -y -q -p "$target/tools/etcd-3.4.3" -c conda-forge etcd=3.4.3
+    [ -d "$target/tools/pysyncobj-0.3.15" ] || pip3 install -q --target "$target/tools/pysyncobj-0.3.15" pysyncobj==0.3.15
+}
+
 build_zoo() {
     need make:make g++:g++ go:golang-go
     make --silent --jobs "$(nproc)" -C examples/zoo OUT="$target/zoo"

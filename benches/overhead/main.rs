@@ -5,6 +5,7 @@ mod files;
 mod loads;
 mod network;
 mod races;
+mod search;
 mod traffic;
 
 use std::env;
@@ -34,7 +35,7 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet. Cargo sets the variable, and it would slow every `exec`.
     unsafe { env::remove_var("LD_LIBRARY_PATH") };
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 15] = [
+    let sections: [(&str, Section); 20] = [
         ("core", core),
         ("fs", files::beside_bindfs),
         ("db", files::databases),
@@ -50,6 +51,11 @@ fn main() -> ExitCode {
         ("traced", races::sound_programs),
         ("crash", crashes),
         ("cluster", network::clusters),
+        ("search", search::beside_random),
+        ("strategies", search::strategies),
+        ("fixed", search::twins),
+        ("shrink", search::shrinking),
+        ("real", search::real_programs),
     ];
     let chosen = sections
         .iter()

@@ -16,7 +16,7 @@ const PLAIN_RUNS: u32 = 2000;
 const MOST_RUNS: u32 = 500;
 
 /// Each racy program of the zoo, by name.
-fn programs() -> Vec<(String, PathBuf)> {
+pub fn programs() -> Vec<(String, PathBuf)> {
     let zoo = Path::new(NMZ).parent().unwrap().with_file_name("zoo");
     let files = fs::read_dir(&zoo).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
     let mut names = Vec::from_iter(files.filter_map(|file| file.strip_suffix("-fixed").map(str::to_owned)));

@@ -1,10 +1,12 @@
 //! A policy or a watcher that is written in Rhai.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use orchestrator_core::{Action, Detail, Event, Layer, Moment, Op, Policy, Watcher};
 use parking_lot::Mutex;
+use rhai::debugger::DebuggerCommand;
 use rhai::{AST, CallFnOptions, Dynamic, Engine, EvalAltResult, FuncArgs, Map, Scope};
 
 use crate::extension::Hooks;
@@ -34,6 +36,8 @@ struct State {
     script: Script,
     /// The script's `this`.
     own: Dynamic,
+    /// The last that it was at. Rhai does not say where it ran into a limit.
+    line: Arc<AtomicUsize>,
     /// What `fail` was first called with.
     objection: Arc<Mutex<Option<String>>>,
     /// `None` after an error, since the script would only repeat it.
@@ -82,8 +86,18 @@ impl Script {
         self.engine.register_fn("unsynced", move |node: &str, path: &str| {
             is_unsynced(node, &path.to_owned().into())
         });
+        let line = Arc::new(AtomicUsize::new(0));
+        let reached = Arc::clone(&line);
+        self.engine.register_debugger(
+            |_, debugger| debugger,
+            move |_, _, _, _, at| {
+                at.line().inspect(|line| reached.store(*line, Ordering::Relaxed));
+                Ok(DebuggerCommand::StepInto)
+            },
+        );
         let (starts, decides, watches) = (self.has(START), self.decides(), self.has(WATCH));
-        let mut state = State { script: self, own: Map::new().into(), objection, hooks: Some(hooks.clone()) };
+        let mut state =
+            State { script: self, own: Map::new().into(), line, objection, hooks: Some(hooks.clone()) };
         if starts {
             drop(state.call(START, ())?);
         }
@@ -97,13 +111,18 @@ impl State {
         let Script { name, engine, code } = &self.script;
         let options = CallFnOptions::new().bind_this_ptr(&mut self.own);
         let result = engine.call_fn_with_options(options, &mut Scope::new(), code, function, arguments);
-        let answer = result.map_err(|error| {
-            let (cause, at) = (error.unwrap_inner(), error.unwrap_inner().position());
-            match cause {
+        let answer = result.map_err(|mut error| {
+            while let EvalAltResult::ErrorInFunctionCall(_, _, cause, _) = *error {
+                error = cause;
+            }
+            let line = error.take_position().line().unwrap_or(self.line.load(Ordering::Relaxed));
+            match *error {
                 EvalAltResult::ErrorTooManyOperations(_) => {
-                    anyhow!("{name}: `{function}` was still running after {MOST_OPERATIONS} steps ({at})")
+                    anyhow!(
+                        "{name}, line {line}: `{function}` was still running after {MOST_OPERATIONS} steps"
+                    )
                 }
-                _ => anyhow!("{name}: {cause}"),
+                cause => anyhow!("{name}, line {line}: {cause}"),
             }
         })?;
         if function != WATCH.0 && self.objection.lock().is_some() {

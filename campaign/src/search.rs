@@ -112,9 +112,9 @@ impl Campaign<'_> {
     }
 
     fn explore(&self, first: &Outcome) -> Result<()> {
-        let Options { policy, ref strategies, recalls, seed, jobs, .. } = *self.options;
+        let Options { policy, recalls, jobs, .. } = *self.options;
         let memory = if recalls { self.ledger.lock().recall()? } else { Default::default() };
-        self.agenda.lock().1 = Some(Agenda::new(&self.scenario, (policy, strategies), seed, first, memory)?);
+        self.agenda.lock().1 = Some(Agenda::new(&self.scenario, self.options, first, memory)?);
         self.ledger.lock().usual = Some(first.report.course.clone());
         // Runs would compete for the host's ports, or for the CPU time that can be reserved.
         let real_time = matches!(policy, Choice::Threads(ThreadPolicy::Extreme | ThreadPolicy::Dirichlet));

@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
+/// Begins the line with which a node's log goes on after a crash.
+pub(crate) const RESTART: &str = "[nmz: restarted";
 const LONGEST: usize = 200;
 /// How far from its end a log is searched.
 const LAST_LINES: usize = 2000;
@@ -28,12 +30,17 @@ fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the pattern is valid")
 }
 
+/// How many lines of the log follow the one that names a cause, in the node's last life.
+pub(crate) fn lines_after_cause(log: &str) -> Option<usize> {
+    let lines = log.lines().rev().take(LAST_LINES).take_while(|line| !line.starts_with(RESTART));
+    lines.enumerate().filter(|(_, line)| CAUSE.is_match(line)).last().map(|(after, _)| after)
+}
+
 /// `log` is the one that says most about the failure.
 pub(crate) fn signature(reason: &str, log: &str) -> String {
-    let is_of_this_life = |line: &&str| !line.starts_with("[nmz: restarted");
-    let lines =
-        log.lines().rev().take(LAST_LINES).take_while(is_of_this_life).filter(|line| !line.trim().is_empty());
-    let cause = lines.clone().filter(|line| CAUSE.is_match(line)).last().or(lines.clone().next());
+    let last =
+        log.lines().rev().find(|line| !line.trim().is_empty()).filter(|line| !line.starts_with(RESTART));
+    let cause = lines_after_cause(log).and_then(|after| log.lines().nth_back(after)).or(last);
     // Whether a node died after a kill or after a power cut is nmz's doing.
     let reason = reason.split(" after a ").next().unwrap_or(reason);
     let cause = cause.map(str::trim).filter(|cause| !reason.contains(cause));

@@ -17,6 +17,7 @@ use crate::control::Account;
 use crate::loosen::loosen;
 use crate::memory::Memory;
 use crate::run::{FAULTS_LOG, Job, Log, Outcome};
+use crate::signature::lines_after_cause;
 
 pub const FAILURE_FILE: &str = "failure.toml";
 const CAPTURE_FILE: &str = "packets.pcapng";
@@ -91,6 +92,7 @@ pub struct Finding {
 const SHOWN_RULES: usize = 10;
 const SHOWN_LOSSES: usize = 1000;
 const SHOWN_LINES: usize = 15;
+const SHOWN_OF_CAUSE: usize = 5;
 const SHOWN_LINE_LENGTH: usize = 400;
 
 pub(crate) struct Ledger<'a> {
@@ -233,12 +235,16 @@ impl<'a> Ledger<'a> {
 }
 
 impl Log {
+    /// Its last lines, after those that name the cause if a backtrace has pushed them out.
     pub(crate) fn tail(self) -> Self {
-        let last = self.text.lines().rev().take(SHOWN_LINES);
-        let mut lines: Vec<String> =
-            last.map(|line| line.chars().take(SHOWN_LINE_LENGTH).collect()).collect();
-        lines.reverse();
-        Self { text: lines.join("\n"), ..self }
+        let mut lines = Vec::from_iter(self.text.lines().rev().take(SHOWN_LINES));
+        if let Some(after) = lines_after_cause(&self.text).filter(|after| *after >= SHOWN_LINES) {
+            lines.truncate(SHOWN_LINES - SHOWN_OF_CAUSE - 1);
+            lines.push("[...]");
+            lines.extend(self.text.lines().rev().skip(after + 1 - SHOWN_OF_CAUSE).take(SHOWN_OF_CAUSE));
+        }
+        let shorten = |line: &&str| String::from_iter(line.chars().take(SHOWN_LINE_LENGTH));
+        Self { text: Vec::from_iter(lines.iter().rev().map(shorten)).join("\n"), ..self }
     }
 }
 

@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::event::{class_hash, kind_hash};
-use crate::{Class, Layer, Trigger};
+use crate::event::{class_hash, kind_hash, role};
+use crate::{Class, Layer, Trigger, message};
+
+const FEW_SIZES: usize = 5;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Course {
@@ -65,6 +68,25 @@ impl Course {
 
     pub fn kind(&self, beat: &Beat) -> &Kind {
         &self.kinds[beat.kind]
+    }
+
+    /// For each kind, whether its message says something. Where a class has many sizes, a new one does not.
+    pub(crate) fn telling(&self) -> Vec<bool> {
+        let is_size =
+            |kind: &Kind| kind.message.as_ref().is_some_and(|message| message.ends_with(message::BYTES));
+        let mut sizes = FxHashMap::<&Class, usize>::default();
+        self.kinds
+            .iter()
+            .filter(|kind| is_size(kind))
+            .for_each(|kind| *sizes.entry(&kind.class).or_default() += 1);
+        self.kinds.iter().map(|kind| !is_size(kind) || sizes[&kind.class] <= FEW_SIZES).collect()
+    }
+
+    /// Whether nodes that run the same command talk to each other, as replicas do.
+    pub fn has_replicas(&self) -> bool {
+        let is_sibling =
+            |kind: &Kind| kind.scene() != kind.class.node && role(kind.scene()) == role(&kind.class.node);
+        self.kinds.iter().any(is_sibling)
     }
 
     /// Selects this one event in another run.

@@ -223,11 +223,9 @@ pub struct Class {
     pub target: String,
 }
 
-impl Class {
-    /// What its node is called together with its siblings, which run the same code.
-    pub(crate) fn role(&self) -> &str {
-        self.node.trim_end_matches(|c: char| c.is_ascii_digit())
-    }
+/// What a node is called together with its siblings, which run the same code.
+pub(crate) fn role(node: &str) -> &str {
+    node.trim_end_matches(|c: char| c.is_ascii_digit())
 }
 
 /// The `nth` event of a class, counted from 1.

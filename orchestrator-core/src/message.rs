@@ -7,12 +7,15 @@ use std::fmt::Write;
 use crate::{Detail, Event, Op};
 
 /// How much of a payload is looked at.
-pub const OPENING: usize = 48;
-const JSON_WORDS: usize = 3;
+pub const OPENING: usize = 64;
+/// Ends the message of a packet that is no text.
+pub(crate) const BYTES: &str = " bytes";
+/// The keys with which JSON commonly says what a message is.
+const TELLING_KEYS: [&str; 9] = ["type", "method", "op", "cmd", "command", "action", "kind", "event", "msg"];
 const LOG_WORDS: usize = 8;
 const LOG_OPENING: usize = 300;
 
-/// Fills `message` with the first word of a packet of text, the size of any other packet, or the first words
+/// Fills `message` with the first word of a packet of text or the type of one in JSON, the size of any other packet, or the first words
 /// of a log line. Other events have none.
 pub(crate) fn read(event: &Event<'_>, message: &mut String) {
     message.clear();
@@ -20,11 +23,14 @@ pub(crate) fn read(event: &Event<'_>, message: &mut String) {
         Detail::Packet { opening, length, .. } if event.op == Op::Send => {
             let opening = &opening[..opening.len().min(OPENING)];
             if is_text(opening) {
-                let line = opening.split(|byte| *byte == b'\n').find(|line| words(line).next().is_some());
-                let wanted = if opening.starts_with(b"{") { JSON_WORDS } else { 1 };
-                join(words(line.unwrap_or_default()).take(wanted), message);
+                let is_key = |word: &&[u8]| TELLING_KEYS.iter().any(|key| key.as_bytes() == *word);
+                let told = words(opening).skip_while(|word| !is_key(word)).nth(1);
+                join(
+                    told.filter(|_| opening.starts_with(b"{")).or_else(|| words(opening).next()).into_iter(),
+                    message,
+                );
             } else {
-                let _ = write!(message, "{length} bytes");
+                let _ = write!(message, "{length}{BYTES}");
             }
         }
         Detail::Log { line } => {
@@ -65,10 +71,11 @@ mod tests {
 
     #[test]
     fn a_message_holds_nothing_that_varies() {
-        let cases: [(&[u8], &str); 6] = [
+        let cases: [(&[u8], &str); 7] = [
+            (br#"{"key":"YQ==","value":"MQ=="}"#, "key"),
             (b"17 PUT k7 apple\nGET k7\n", "PUT"),
             (b"*3\r\n$3\r\nSET\r\n$1\r\na\r\n", "SET"),
-            (br#"{"id":7,"type":"vote_request","term":3}"#, "id type vote_request"),
+            (br#"{"id":7,"type":"vote_request","term":3}"#, "vote_request"),
             (b"\0\0\0\x0cPING from n1", "PING"),
             (b"\x08\x01\x10\xfeok", "99 bytes"),
             (b"42\n", ""),

@@ -3,6 +3,7 @@
 use std::fmt::{Display, Formatter, Result};
 
 use crate::duration::brief;
+use crate::message::BYTES;
 use crate::words::ordinal;
 use crate::{Action, Blow, Crash, Layer, Op, Rule, Span, Strike, Trigger, Way};
 
@@ -97,7 +98,7 @@ impl Display for Trigger {
         }
         let message = self.message.as_ref().map(|message| format!("\"{message}\""));
         let described = match self.message.as_ref().map(ToString::to_string).unwrap_or_default() {
-            size if size.ends_with(" bytes") => format!("send of {size}"),
+            size if size.ends_with(BYTES) => format!("send of {size}"),
             word => format!("{word} message"),
         };
         let noun = match self.op {

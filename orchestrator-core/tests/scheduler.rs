@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use orchestrator_core::policy::{Allowed, Cast, Choice, OutagePlanner, Planner};
 use orchestrator_core::{
-    Action, Blow, Crash, Decision, Detail, Event, Fault, FileError, Layer, Op, Order, Outcome, Phase, Rule,
-    Scheduler, Seen, Span, Strike, ThreadPolicy,
+    Action, Blow, Course, Crash, Decision, Detail, Dice, Event, Fault, FileError, Layer, Op, Order, Outcome,
+    Phase, Rule, Scheduler, Span, Strike,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -63,7 +63,7 @@ fn orders(scheduler: &mut Scheduler) -> Vec<Order> {
 }
 
 fn random(seed: u64, delay: &str, fault_rate: f64, faults: &[Fault]) -> Scheduler {
-    let allowed = Allowed { faults: faults.to_vec(), during_boot: false };
+    let allowed = Allowed { faults: faults.to_vec(), ..Allowed::default() };
     Scheduler::new(
         seed,
         Choice::Random { delay: delay.parse().unwrap(), fault_rate }.build(allowed),
@@ -143,7 +143,7 @@ proptest! {
     fn recorded_decisions_replay_through_toml(seed: u64, events: Vec<u8>) {
         let mut original = random(seed, "0ms..9ms", 0.2, Fault::ALL).recording();
         let fates: Vec<_> = events.iter().map(|n| fate(&mut original, &event(*n), ms(0))).collect();
-        let stored = original.report().decisions.into_iter().map(|rule| toml::to_string(&rule).unwrap());
+        let stored = original.report().decisions.into_iter().map(|fired| toml::to_string(&fired.rule).unwrap());
         let rules = stored.map(|text| toml::from_str(&text).unwrap()).collect();
         let mut replay = Scheduler::new(seed, Choice::Dumb.build(Allowed::default()), rules);
         prop_assert_eq!(fates, events.iter().map(|n| fate(&mut replay, &event(*n), ms(0))).collect::<Vec<_>>());
@@ -339,8 +339,8 @@ fn rules_read_as_sentences() {
 }
 
 /// 50,000 heartbeats, one rare message, three writes and a thread set.
-fn profile() -> Vec<Seen> {
-    let mut scheduler = with_rules(&[]);
+fn profile() -> Course {
+    let mut scheduler = with_rules(&[]).recording();
     let events = [
         (send("a", "heartbeat"), 50_000),
         (send("a", "rare"), 1),
@@ -350,34 +350,27 @@ fn profile() -> Vec<Seen> {
     for (event, times) in events {
         (0..times).for_each(|_| assert_eq!(scheduler.decide(&event, ms(0)), PROCEED));
     }
-    scheduler.report().classes
+    scheduler.report().course
 }
 
 #[test]
-fn a_plan_is_small_bounded_and_free_of_faults_that_were_not_allowed() {
-    let mut planner =
-        Planner::new(&profile(), ms(5000), Allowed { faults: vec![Fault::IoError], during_boot: false });
-    let mut faults = 0;
-    for seed in 0..2000 {
-        let (plan, mut total) = (planner.propose(seed), ms(0));
-        assert!((1..=5).contains(&plan.len()));
-        for Rule { when, action, .. } in plan {
-            match action {
-                Action::Hold(time) => total += time * when.times.map_or(1, |times| times.get() as u32),
-                Action::IoError => faults += u32::from(when.op.unwrap().layer() == Layer::Fs),
-                other => assert_eq!(other, Action::Schedule(ThreadPolicy::Mild)),
-            }
-        }
-        assert!(total <= ms(3000), "{total:?}");
+fn aimed_holds_are_few_and_bounded() {
+    let mut planner = Planner::new(&profile(), &[], ms(5000), Allowed::default(), &Default::default());
+    for dice in &mut Vec::from_iter((0..2000).map(Dice::new)) {
+        let length = |Rule { action, .. }: &Rule| {
+            if let Action::Hold(time) = action { *time } else { panic!("{action:?}") }
+        };
+        let plan = planner.holds(dice);
+        assert!((1..=3).contains(&plan.len()) && plan.iter().map(length).sum::<Duration>() <= ms(3000));
     }
-    assert!((800..1200).contains(&faults));
 }
 
 #[test]
 fn plans_reach_every_rare_event_among_heartbeats() {
     for campaign in 0..50 {
-        let mut planner = Planner::new(&profile(), ms(50), Allowed::default());
-        let plans: Vec<Rule> = (0..30).flat_map(|run| planner.propose(campaign * 100 + run)).collect();
+        let mut planner = Planner::new(&profile(), &[], ms(50), Allowed::default(), &Default::default());
+        let plans: Vec<Rule> =
+            (0..30).flat_map(|run| planner.holds(&mut Dice::new(campaign * 100 + run))).collect();
         for (target, nth) in [("rare", 1), ("log", 1), ("log", 2), ("log", 3), ("heartbeat", 1)] {
             let holds = |rule: &Rule| {
                 rule.when.target.as_deref() == Some(target) && rule.when.nth.is_some_and(|n| n.get() == nth)
@@ -485,7 +478,8 @@ fn outages_start_with_the_busiest_node_keep_to_what_is_allowed_and_reach_every_s
     let rules: Vec<Rule> = (0..300).flat_map(|seed| planner.propose(seed)).collect();
     assert!(rules[0].to_string().starts_with("cut c off from a, b, d and e at client's 1st send"));
     for rule in &rules {
-        assert!(allowed.contains(&rule.action.fault().unwrap()) && rule.time.unwrap().0 <= ms(6000));
+        assert!(rule.action.fault().is_none_or(|fault| allowed.contains(&fault)));
+        assert!(rule.time.map_or(rule.action != Action::Partition, |time| time.0 <= ms(6000)));
         assert_eq!(toml::from_str::<Rule>(&toml::to_string(rule).unwrap()).unwrap(), *rule);
     }
     let size =

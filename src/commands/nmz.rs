@@ -15,7 +15,7 @@ use crate::session::Session;
 #[derive(Parser)]
 #[command(name = "nmz", version)]
 pub enum Arguments {
-    Run(run::Run),
+    Run(Box<run::Run>),
     Replay(replay::Replay),
     Shrink(replay::Shrink),
     Ctl(ctl::Ctl),
@@ -42,7 +42,7 @@ pub struct Serve {
 
 pub fn execute(arguments: Arguments) -> Result<u8> {
     match arguments {
-        Arguments::Run(arguments) => run::run(arguments),
+        Arguments::Run(arguments) => run::run(*arguments),
         Arguments::Replay(arguments) => replay::replay(arguments),
         Arguments::Shrink(arguments) => replay::shrink(arguments),
         Arguments::Ctl(arguments) => ctl::execute(arguments),

@@ -22,7 +22,7 @@ fn a_partition_makes_etcd_serve_a_stale_serializable_read() {
 
 #[test]
 fn etcd_stays_linearizable_under_each_fault() {
-    run("--runs 5 -j 2", "etcd-registers/linearizable.toml")
+    run("--runs 5 -j 2 --strategy outage", "etcd-registers/linearizable.toml")
         .succeeds()
         .says("partitioned 1, paused 1, crashed 2");
 }

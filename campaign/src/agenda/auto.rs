@@ -5,17 +5,18 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use orchestrator_core::duration::Written;
 use orchestrator_core::policy::{
-    Choice, FaultPlanner, Held, OutagePlanner, Plan, Planner, RacePlanner, Sequels, Strategy, Turns,
+    Choice, FaultPlanner, OutagePlanner, Plan, Planner, RacePlanner, Scatterer, Sequels, Strategy, Turns,
 };
-use orchestrator_core::{Dice, Fault, Layer, Leader, Names, Op, Rule, ThreadPolicy};
+use orchestrator_core::{Dice, Fault, Layer, Leader, Names, Op, Report, Rule, ThreadPolicy};
 
-use super::Move;
-use crate::Scenario;
+use super::{Move, Planning};
 use crate::memory::Memory;
 use crate::run::Outcome;
+use crate::{Options, Scenario};
 
-/// How many of the runs with a fault have holds as well.
+/// How many of the runs with a fault have holds as well. An outage needs the workload to keep its pace.
 const MIXED_CHANCE: f64 = 0.7;
+const MIXED_OUTAGE_CHANCE: f64 = 0.2;
 /// While an event is held before a crash, other threads can promise what the crash then loses.
 const HOLD_CHANCE: f64 = 0.8;
 const HOLD_BEFORE_CRASH: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(100)];
@@ -26,12 +27,15 @@ pub struct Auto {
     /// The failures of earlier campaigns, which are tried first.
     reruns: Vec<Plan>,
     timing: Planner,
+    scatterer: Scatterer,
     races: RacePlanner,
     faults: FaultPlanner,
     outages: OutagePlanner,
     sequels: Sequels,
     leader: Option<Leader>,
     is_bare: bool,
+    /// Replicas hide what one of them loses, and go wrong when they are parted.
+    has_replicas: bool,
     /// Nice values are what is left where threads cannot be traced.
     can_only_nice: bool,
     /// `None` for a program of one thread.
@@ -43,8 +47,7 @@ pub struct Auto {
 impl Auto {
     pub fn new(
         scenario: &Scenario,
-        strategies: &[Strategy],
-        seed: u64,
+        Options { strategies, seed, .. }: &Options,
         first: &Outcome,
         outages: OutagePlanner,
         memory: &mut Memory,
@@ -52,7 +55,7 @@ impl Auto {
         let (classes, course, allowed) = (&first.report.classes, &first.report.course, scenario.allowed());
         let has = |op| classes.iter().any(|seen| seen.class.op == op);
         let mut faults =
-            FaultPlanner::new(classes, &first.sites, &allowed, |node| scenario.can_crash(node), seed);
+            FaultPlanner::new(classes, &first.sites, &allowed, |node| scenario.can_crash(node), *seed);
         faults.postpone(|fault| memory.has_tried(fault));
         memory.yields.observe(None, course, first.cpu);
         let [shortest, longest] = HOLD_BEFORE_CRASH;
@@ -61,11 +64,13 @@ impl Auto {
             turns: Turns::default(),
             reruns: memory.failures.iter().map(|(_, plan)| plan.clone()).collect(),
             timing: Planner::new(course, &first.hasty, first.length, allowed.clone(), &memory.held),
+            scatterer: Scatterer::new(course, first.length, &allowed.victims),
             races: RacePlanner::new(classes, &first.programs, first.length, None),
             faults,
             sequels: Sequels::new(course, allowed),
             leader: first.report.leader.clone(),
             is_bare: scenario.is_bare(),
+            has_replicas: course.has_replicas() || first.servers.len() > 1,
             can_only_nice: has(Op::Threads) && !has(Op::Exec),
             hold_before_crash: (!scenario.is_bare() || has(Op::Start)).then(|| {
                 Duration::from_millis((first.workload_length / 4).clamp(shortest, longest).as_millis() as u64)
@@ -83,18 +88,6 @@ impl Auto {
             Names::from_iter(strategies)
         );
         Ok(auto)
-    }
-
-    pub fn is_exhausted(&self) -> bool {
-        self.is_about_faults && self.faults.is_exhausted()
-    }
-
-    pub fn awaits_study(&self) -> bool {
-        self.races.awaits_study()
-    }
-
-    pub fn held(&self) -> Held {
-        self.timing.held()
     }
 
     /// Timing cannot matter to a program that has left the foreseen disk after each crash.
@@ -115,11 +108,13 @@ impl Auto {
             return vec![(Strategy::Disk, 1.0)];
         }
         let threads = if self.is_bare && self.races.can_aim() { 4.0 } else { 0.5 };
+        let (disk, outage) =
+            if self.has_replicas { (1.0, 5.0) } else { (3.0, 1.0 + self.outages.kinds() as f64 / 2.0) };
         let shares = [
-            (Strategy::Reply, 3.0, self.timing.can_crash_at_replies()),
-            (Strategy::Disk, 3.0, self.faults.has_work()),
+            (Strategy::Reply, disk, self.timing.can_crash_at_replies()),
+            (Strategy::Disk, disk, self.faults.has_work()),
             (Strategy::Scatter, 3.0, self.timing.can_hold()),
-            (Strategy::Outage, 1.0 + self.outages.kinds() as f64 / 2.0, self.outages.kinds() > 0),
+            (Strategy::Outage, outage, self.outages.kinds() > 0),
             (Strategy::Packets, 1.0, self.timing.can_fault_packets()),
             (
                 Strategy::Recovery,
@@ -135,45 +130,6 @@ impl Auto {
         open.map(|(strategy, share, _)| (strategy, share)).collect()
     }
 
-    /// Returns the policy for the events that no rule decides.
-    pub fn plan(&mut self, next: &mut Move, memory: &mut Memory) -> Choice {
-        if let Some(rerun) = self.reruns.pop() {
-            next.plan = rerun;
-            return Choice::Dumb;
-        }
-        let (Move { strategy, plan, faults, .. }, mut policy) = (next, Choice::Dumb);
-        let dice = &mut Dice::new(plan.seed);
-        (*strategy, plan.leader) = (self.turns.next(&self.shares(), &memory.yields), self.leader.clone());
-        match strategy {
-            Some(Strategy::Scatter) => policy = Choice::Scatter(self.timing.scatter()),
-            Some(Strategy::Hold) => plan.rules = self.timing.holds(dice),
-            Some(Strategy::Slow) => plan.rules.extend(self.timing.latency(dice)),
-            Some(Strategy::Threads) if self.can_only_nice => policy = Choice::Threads(ThreadPolicy::Mild),
-            Some(Strategy::Threads) => *plan = self.races.propose(plan.seed),
-            Some(Strategy::Disk) => faults.extend(self.disk_fault(dice, memory)),
-            Some(Strategy::Reply) => faults.extend(self.timing.crash_at_reply(dice)),
-            Some(Strategy::Packets) => *faults = self.timing.packet_faults(dice),
-            Some(Strategy::Outage) => *faults = self.outages.propose(!plan.seed),
-            Some(Strategy::Sequel) => {
-                let hold = self.timing.hold_length(dice).max(self.timing.outlasting());
-                *plan = self.sequels.holds(hold, dice).unwrap_or_else(|| plan.clone());
-            }
-            Some(Strategy::Recovery) => *plan = self.sequels.crash(dice).unwrap_or_else(|| plan.clone()),
-            None => {}
-        }
-        // Without a crash, a bare command's check would have nothing to find.
-        if self.is_about_faults && faults.is_empty() && *strategy != Some(Strategy::Sequel) {
-            faults.extend(self.faults.any_crash(dice).filter(|_| self.uses(Strategy::Disk)));
-        } else if !faults.is_empty()
-            && !self.is_only_about_disks()
-            && self.uses(Strategy::Scatter)
-            && dice.chance(MIXED_CHANCE)
-        {
-            policy = Choice::Scatter(self.timing.scatter());
-        }
-        policy
-    }
-
     fn disk_fault(&mut self, dice: &mut Dice, memory: &mut Memory) -> Option<Rule> {
         let next = self.faults.next_on_agenda().inspect(|fault| memory.note_fault(fault));
         let fault = next.or_else(|| self.faults.any_crash(dice))?;
@@ -183,21 +139,72 @@ impl Auto {
             ..fault
         })
     }
+}
 
-    /// `story` has the rules that fired.
-    pub fn observe(&mut self, made: &Move, story: Plan, outcome: &Outcome, memory: &mut Memory) {
-        let course = &outcome.report.course;
-        outcome.crashes.iter().for_each(|crash| self.faults.observe(crash.losses.fingerprint));
-        if made.strategy == Some(Strategy::Threads) {
-            // What threads touch is in no course, so they keep their share.
-            return self.races.observe(&made.plan, outcome.length, outcome.lesson.as_ref());
+impl Planning for Auto {
+    fn plan(&mut self, Move { strategy, policy, plan, faults }: &mut Move, memory: &mut Memory) {
+        *policy = Choice::Dumb;
+        if let Some(rerun) = self.reruns.pop() {
+            return *plan = rerun;
         }
-        if let (Some(Strategy::Scatter), Some(Choice::Scatter(scattering))) = (made.strategy, made.policy) {
-            self.timing.observe(scattering, outcome.report.decisions.len(), outcome.length);
+        (*strategy, plan.leader) = (self.turns.next(&self.shares(), &memory.yields), self.leader.clone());
+        let (Some(strategy), dice) = (*strategy, &mut Dice::new(plan.seed)) else { return };
+        match strategy {
+            Strategy::Scatter => *policy = Choice::Scatter(self.scatterer.propose()),
+            Strategy::Hold => plan.rules = self.timing.holds(dice),
+            Strategy::Slow => plan.rules.extend(self.timing.latency(dice)),
+            Strategy::Threads if self.can_only_nice => *policy = Choice::Threads(ThreadPolicy::Mild),
+            Strategy::Threads => *plan = self.races.propose(plan.seed),
+            Strategy::Disk => faults.extend(self.disk_fault(dice, memory)),
+            Strategy::Reply => faults.extend(self.timing.crash_at_reply(dice)),
+            Strategy::Packets => *faults = self.timing.packet_faults(dice),
+            Strategy::Outage => *faults = self.outages.propose(!plan.seed),
+            Strategy::Sequel => {
+                let longest = self.timing.hold_length(dice).max(self.timing.outlasting());
+                *plan = self.sequels.holds(longest, dice).unwrap_or_default();
+            }
+            Strategy::Recovery => *plan = self.sequels.crash(dice).unwrap_or_default(),
+        }
+        let mixed_chance = if strategy == Strategy::Outage { MIXED_OUTAGE_CHANCE } else { MIXED_CHANCE };
+        if faults.is_empty() {
+            // Without a crash, a bare command's check would have nothing to find.
+            let needs_crash =
+                self.is_about_faults && self.uses(Strategy::Disk) && strategy != Strategy::Sequel;
+            faults.extend(self.faults.any_crash(dice).filter(|_| needs_crash));
+        } else if !self.is_only_about_disks() && self.uses(Strategy::Scatter) && dice.chance(mixed_chance) {
+            *policy = Choice::Scatter(self.scatterer.propose());
+        }
+    }
+
+    fn observe(&mut self, made: Move, story: Plan, outcome: &Outcome, memory: &mut Memory) {
+        let Report { course, rules, decisions, .. } = &outcome.report;
+        outcome.crashes.iter().for_each(|crash| self.faults.observe(crash.losses.fingerprint));
+        match (made.strategy, made.policy) {
+            // What threads touch is in no course, so they keep their share.
+            (Some(Strategy::Threads), _) => {
+                return self.races.observe(&made.plan, outcome.length, outcome.lesson.as_ref());
+            }
+            (Some(Strategy::Scatter), Choice::Scatter(scattering)) => {
+                self.scatterer.observe(scattering, decisions.len(), outcome.length)
+            }
+            _ => {}
         }
         memory.yields.observe(made.strategy, course, outcome.cpu);
         if !outcome.failed() {
-            self.sequels.observe(story, course);
+            let crashes = rules.iter().filter(|fired| fired.times > 0 && fired.rule.as_crash().is_some());
+            self.sequels.observe(story, course, crashes.map(|fired| fired.at).max());
         }
+    }
+
+    fn awaits_study(&self) -> bool {
+        self.races.awaits_study()
+    }
+
+    fn is_exhausted(&self) -> bool {
+        self.is_about_faults && self.faults.is_exhausted()
+    }
+
+    fn bequeath(&self, memory: &mut Memory) {
+        memory.held = self.timing.held();
     }
 }

@@ -1,113 +1,85 @@
 //! What disturbs each run of a campaign.
 
 mod auto;
+mod unaimed;
 
 use anyhow::Result;
-use orchestrator_core::policy::{Cast, Choice, Greedy, Nemesis, OutagePlanner, Plan, RacePlanner, Strategy};
-use orchestrator_core::{Dice, Op, Rule, Trigger};
+use orchestrator_core::policy::{Cast, Choice, OutagePlanner, Plan, Strategy};
+use orchestrator_core::{Op, Rule, Trigger};
 
 use self::auto::Auto;
-use crate::Scenario;
+use self::unaimed::Unaimed;
 use crate::memory::Memory;
 use crate::run::{Job, Outcome};
+use crate::{Options, Scenario};
 
 pub struct Agenda {
-    planner: Planner,
+    /// `None` for the policy `dumb`.
+    planner: Option<Box<dyn Planning>>,
     /// How many rules the scenario has of its own.
     given: usize,
     memory: Memory,
 }
 
-enum Planner {
-    Auto(Box<Auto>),
-    /// The policy decides within the run, and faults come at random times.
-    Other {
-        outages: OutagePlanner,
-        nemesis: Nemesis,
-        guide: Option<Box<Guide>>,
-    },
-    Dumb,
-}
+trait Planning: Send {
+    /// `next` comes with the run's seed and the campaign's policy.
+    fn plan(&mut self, next: &mut Move, memory: &mut Memory);
 
-/// For the policies that need rules as well.
-enum Guide {
-    Ranks(RacePlanner),
-    Orders(Greedy),
+    /// `story` has the planned rules and the decisions that fired.
+    fn observe(&mut self, made: Move, story: Plan, outcome: &Outcome, memory: &mut Memory);
+
+    /// Whether the next runs should wait for what the first study finds.
+    fn awaits_study(&self) -> bool;
+
+    /// Whether further runs could only repeat earlier ones.
+    fn is_exhausted(&self) -> bool {
+        false
+    }
+
+    /// Adds what it keeps to itself during a campaign.
+    fn bequeath(&self, memory: &mut Memory);
 }
 
 /// What was planned for a run.
-#[derive(Default)]
 pub struct Move {
     strategy: Option<Strategy>,
-    policy: Option<Choice>,
-    /// Faults that were added to it are not in it.
+    /// For the events that no rule decides.
+    policy: Choice,
     plan: Plan,
     faults: Vec<Rule>,
 }
 
 impl Agenda {
-    /// `first` is the undisturbed run. `auto` keeps to `strategies`.
-    pub fn new(
-        scenario: &Scenario,
-        (policy, strategies): (Choice, &[Strategy]),
-        seed: u64,
-        first: &Outcome,
-        mut memory: Memory,
-    ) -> Result<Self> {
+    /// `first` is the undisturbed run.
+    pub fn new(scenario: &Scenario, options: &Options, first: &Outcome, mut memory: Memory) -> Result<Self> {
         let nodes = scenario.node_names();
         let servers = if scenario.is_bare() { first.servers.clone() } else { nodes.clone() };
-        let cast = Cast { nodes: nodes.clone(), servers, client: scenario.client().to_owned() };
+        let cast = Cast { nodes, servers, client: scenario.client().to_owned() };
         let outages =
             OutagePlanner::new(&first.report.classes, first.workload_length, cast, &scenario.faults);
-        let planner = match policy {
-            Choice::Dumb => Planner::Dumb,
-            Choice::Auto => {
-                Planner::Auto(Auto::new(scenario, strategies, seed, first, outages, &mut memory)?.into())
-            }
-            _ => {
-                let (boot, workload) = (first.boot_length, first.workload_length);
-                let nemesis = Nemesis { allowed: scenario.allowed(), nodes, boot, workload };
-                Planner::Other { outages, nemesis, guide: Guide::of(policy, first, &memory).map(Box::new) }
-            }
+        let planner: Option<Box<dyn Planning>> = match options.policy {
+            Choice::Dumb => None,
+            Choice::Auto => Some(Box::new(Auto::new(scenario, options, first, outages, &mut memory)?)),
+            policy => Some(Box::new(Unaimed::new(scenario, policy, first, outages, &memory))),
         };
         Ok(Self { planner, given: scenario.rules.len(), memory })
     }
 
-    /// Whether further runs could only repeat earlier ones.
     pub fn is_exhausted(&self) -> bool {
-        matches!(&self.planner, Planner::Auto(auto) if auto.is_exhausted())
+        self.planner.as_ref().is_some_and(|planner| planner.is_exhausted())
     }
 
-    /// Whether the next runs should wait for what the first study finds.
     pub fn awaits_study(&self) -> bool {
-        match &self.planner {
-            Planner::Auto(auto) => auto.awaits_study(),
-            Planner::Other { guide, .. } => {
-                matches!(guide.as_deref(), Some(Guide::Ranks(races)) if races.awaits_study())
-            }
-            Planner::Dumb => false,
-        }
+        self.planner.as_ref().is_some_and(|planner| planner.awaits_study())
     }
 
     pub fn plan(&mut self, job: &mut Job) -> Move {
-        let mut next = Move { plan: Plan { seed: job.seed, ..Plan::default() }, ..Move::default() };
-        match &mut self.planner {
-            Planner::Auto(auto) => job.policy = auto.plan(&mut next, &mut self.memory),
-            Planner::Other { outages, nemesis, guide } => {
-                next.faults = nemesis.propose(outages, &mut Dice::new(!job.seed));
-                match guide.as_deref_mut() {
-                    Some(Guide::Ranks(races)) => {
-                        (job.policy, next.plan) = (Choice::Dumb, races.propose(job.seed))
-                    }
-                    Some(Guide::Orders(greedy)) => next.plan.rules = greedy.propose(),
-                    None => {}
-                }
-            }
-            Planner::Dumb => {}
-        }
-        next.policy = Some(job.policy);
-        let Job { scenario, .. } = job;
-        let rules = || next.faults.iter().chain(&next.plan.rules);
+        let plan = Plan { seed: job.seed, ..Plan::default() };
+        let mut next = Move { strategy: None, policy: job.policy, plan, faults: Vec::new() };
+        self.planner.iter_mut().for_each(|planner| planner.plan(&mut next, &mut self.memory));
+        (job.policy, job.seed, job.study) = (next.policy, next.plan.seed, next.plan.study);
+
+        let (scenario, rules) = (&mut job.scenario, || next.faults.iter().chain(&next.plan.rules));
         scenario.rules.extend(rules().cloned());
         // A bare command is cut off at the latest as it exits.
         if scenario.is_bare() && rules().all(|rule| rule.when.op != Some(Op::End)) {
@@ -118,57 +90,24 @@ impl Agenda {
         if self.given == 0 {
             scenario.leader = next.plan.leader.clone();
         }
-        (job.seed, job.study) = (next.plan.seed, next.plan.study);
         next
     }
 
     pub fn observe(&mut self, made: Move, outcome: &Outcome) {
         let story = outcome.plan(made.plan.seed, self.given);
-        log::debug!("{:?} took {:?}: {}", made.strategy, outcome.length, Rule::list(&story.rules));
-        outcome
-            .signature()
-            .into_iter()
-            .for_each(|signature| self.memory.note_failure(signature, story.clone()));
-        match &mut self.planner {
-            Planner::Auto(auto) => auto.observe(&made, story, outcome, &mut self.memory),
-            Planner::Other { guide, .. } => match guide.as_deref_mut() {
-                Some(Guide::Ranks(races)) => {
-                    races.observe(&made.plan, outcome.length, outcome.lesson.as_ref())
-                }
-                Some(Guide::Orders(greedy)) => greedy.observe(made.plan.rules, &outcome.report.course),
-                None => {}
-            },
-            Planner::Dumb => {}
+        let name = made.strategy.map_or(made.policy.name(), Strategy::name);
+        log::debug!("{name} took {:?}: {}", outcome.length, Rule::list(&story.rules));
+        if let Some(signature) = outcome.signature() {
+            self.memory.note_failure(signature, story.clone());
+        }
+        if let Some(planner) = &mut self.planner {
+            planner.observe(made, story, outcome, &mut self.memory);
         }
     }
 
     /// `None` if nothing can have been learnt.
     pub fn into_memory(mut self) -> Option<Memory> {
-        match self.planner {
-            Planner::Auto(auto) => self.memory.held = auto.held(),
-            Planner::Other { guide, .. } => {
-                if let Some(Guide::Orders(greedy)) = guide.map(|guide| *guide) {
-                    self.memory.orders = greedy.orders;
-                }
-            }
-            Planner::Dumb => return None,
-        }
+        self.planner?.bequeath(&mut self.memory);
         Some(self.memory)
-    }
-}
-
-impl Guide {
-    fn of(policy: Choice, first: &Outcome, memory: &Memory) -> Option<Self> {
-        match policy {
-            Choice::Threads(policy) if policy.ranks() => {
-                let races =
-                    RacePlanner::new(&first.report.classes, &first.programs, first.length, Some(policy));
-                (!races.is_empty()).then_some(Self::Ranks(races))
-            }
-            Choice::Greedy => {
-                Some(Self::Orders(Greedy::new(memory.orders.clone(), &first.report.course, first.length)))
-            }
-            _ => None,
-        }
     }
 }

@@ -66,11 +66,11 @@ impl<'a> Lab<'a> {
                 let times = others.entry(signature.clone()).or_default();
                 *times += 1;
                 // One failure by itself may be of a flakiness that has nothing to do with the rules.
-                if *times >= if self.signature.is_some() { CONVINCING } else { 2 } {
-                    if let Some(old) = self.signature.replace(signature.clone()) {
-                        self.observer
-                            .notice(&format!("it now fails as `{signature}`, and not as `{old}`"), None);
-                    }
+                let wanted = if self.signature.is_some() { CONVINCING } else { 2 };
+                if *times >= wanted
+                    && let Some(old) = self.signature.replace(signature.clone())
+                {
+                    self.observer.notice(&format!("it now fails as `{signature}`, and not as `{old}`"), None);
                 }
                 if self.judge(outcome).recurred {
                     return Ok(plan);

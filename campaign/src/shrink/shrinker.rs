@@ -12,8 +12,10 @@ use orchestrator_core::{Report, Rule};
 use super::variants;
 use crate::Rate;
 
-/// How many runs the first estimate of a plan's rate has at least, and how many failures.
-const FIRST_ESTIMATE: Rate = Rate { failed: 3, runs: 4 };
+/// An estimate ends at the first of these if no run has passed, and otherwise at the second.
+const ESTIMATE: [Rate; 2] = [Rate { failed: 4, runs: 4 }, Rate { failed: 5, runs: 12 }];
+/// A rate that is this far from the estimate calls for a new one.
+const SURPRISE: f64 = 0.2;
 /// A change is tested for keeping the second of these shares of the rate, against only the first.
 const ROUGHLY: [f64; 2] = [0.33, 0.9];
 const CLOSELY: [f64; 2] = [0.7, 0.97];
@@ -67,19 +69,13 @@ pub struct Shrinker<'a, T> {
 impl<'a, T: Trials> Shrinker<'a, T> {
     /// The rates that it reports are of at least `runs` runs.
     pub fn run(trials: &'a mut T, plan: Plan, runs: u64) -> Result<Reached> {
-        let mut shrinker =
-            Self { trials, best: Tested::default(), trail: Vec::new(), without: Rate::default() };
-        let is_estimated = |rate: Rate| {
-            rate.runs >= LONGEST_TEST
-                || (rate.failed >= FIRST_ESTIMATE.failed && rate.runs >= FIRST_ESTIMATE.runs)
-        };
-        shrinker.best = shrinker.sample(plan.clone(), "replaying", is_estimated)?;
+        let best = Tested { plan: plan.clone(), ..Tested::default() };
+        let mut shrinker = Self { trials, best, trail: Vec::new(), without: Rate::default() };
+        shrinker.estimate()?;
         let bare = Plan { rules: Vec::new(), leader: None, ..plan };
         shrinker.without = shrinker.sample(bare, "without rules", |rate| rate.runs >= runs)?.rate;
 
-        shrinker.remove_rules()?;
-        shrinker.simplify()?;
-        let mut with_rules = shrinker.confirm(runs)?;
+        let mut with_rules = shrinker.reduce(runs)?;
         for _ in 0..MOST_STRENGTHENINGS {
             if with_rules.share() >= DEPENDABLE || !shrinker.strengthen()? {
                 break;
@@ -88,6 +84,39 @@ impl<'a, T: Trials> Shrinker<'a, T> {
         }
         let Self { trials, best: Tested { plan, .. }, without, .. } = shrinker;
         Ok(Reached { plan, with_rules, without, is_cut_short: trials.is_late() })
+    }
+
+    /// Returns the confirmed rate.
+    fn reduce(&mut self, runs: u64) -> Result<Rate> {
+        loop {
+            self.remove_rules()?;
+            self.simplify()?;
+            let (expected, confirmed) = (self.best.rate.share(), self.confirm(runs)?);
+            // Too high an estimate has made the tests too strict.
+            if self.best.plan.rules.len() < 2 || self.best.rate.share() > expected - SURPRISE / 2.0 {
+                return Ok(confirmed);
+            }
+        }
+    }
+
+    fn estimate(&mut self) -> Result<()> {
+        let [flawless, other] = ESTIMATE;
+        let is_enough = |Rate { failed, runs }| {
+            let least = if failed == runs { flawless } else { other };
+            runs >= LONGEST_TEST || (failed >= least.failed && runs >= least.runs)
+        };
+        let fresh = self.sample(self.best.plan.clone(), "measuring", is_enough)?;
+        self.adopt(fresh);
+        Ok(())
+    }
+
+    /// Takes fresh runs of the best plan for its rate.
+    fn adopt(&mut self, fresh: Tested) {
+        if fresh.rate.failed > 0 {
+            self.best = fresh;
+        } else {
+            self.best.rate.runs += fresh.rate.runs;
+        }
     }
 
     fn sample(&mut self, plan: Plan, status: &str, is_enough: impl Fn(Rate) -> bool) -> Result<Tested> {
@@ -123,7 +152,13 @@ impl<'a, T: Trials> Shrinker<'a, T> {
 
     fn attempt(&mut self, plan: Plan, rates: [f64; 2]) -> Result<bool> {
         let Some(tested) = self.test(plan, rates)? else { return Ok(false) };
-        self.trail.push(std::mem::replace(&mut self.best, tested).plan);
+        // The runs that got it accepted flatter it, and only say whether the old rate may still hold.
+        let (rate, is_surprising) =
+            (self.best.rate, (tested.rate.share() - self.best.rate.share()).abs() > SURPRISE);
+        self.trail.push(std::mem::replace(&mut self.best, Tested { rate, ..tested }).plan);
+        if is_surprising {
+            self.estimate()?;
+        }
         Ok(true)
     }
 
@@ -147,7 +182,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
         self.keep_only(|index, _| fired.get(index).is_none_or(|fired| fired.times > 0))?;
         self.keep_only(|_, _| false)?;
         self.keep_only(|_, rule| rule.action.fault().is_some())?;
-        let mut size = self.best.plan.rules.len();
+        let (mut size, mut in_vain) = (self.best.plan.rules.len(), 0);
         while size > 0 && !self.trials.is_late() {
             size = size.min(self.best.plan.rules.len()).div_ceil(2).max(1);
             let (before, mut end) = (self.best.plan.rules.len(), self.best.plan.rules.len());
@@ -157,7 +192,9 @@ impl<'a, T: Trials> Shrinker<'a, T> {
                 self.keep_only(|index, _| !(start..end).contains(&index))?;
                 end = start;
             }
-            if size == 1 && self.best.plan.rules.len() == before {
+            in_vain = if size == 1 && self.best.plan.rules.len() == before { in_vain + 1 } else { 0 };
+            // Where runs pass by chance, a rule that could go gets a second chance to.
+            if in_vain > u32::from(self.best.rate.share() < DEPENDABLE) {
                 break;
             }
         }
@@ -208,11 +245,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
     fn confirm(&mut self, runs: u64) -> Result<Rate> {
         let fresh = self.sample(self.best.plan.clone(), "confirming", |rate| rate.runs >= runs)?;
         let rate = fresh.rate;
-        if rate.failed > 0 {
-            self.best = fresh;
-        } else {
-            self.best.rate.runs += rate.runs;
-        }
+        self.adopt(fresh);
         Ok(rate)
     }
 
@@ -271,16 +304,19 @@ mod tests {
     #[test]
     fn the_cause_survives_flakiness_that_looks_the_same() {
         let rules = Vec::from_iter((1..=24).map(|nth| Rule::new(Trigger::default().only(nth), Action::Drop)));
-        for (rate, least) in [(1.0, 200), (0.6, 196), (0.25, 190)] {
-            let is_exact = |seed: &usize| {
+        for (rate, least) in [(1.0, [200, 200]), (0.6, [198, 190]), (0.25, [198, 180])] {
+            let shrink = |seed: usize| {
                 let cause = [rules[seed % 12].clone(), rules[12 + seed % 11].clone()];
-                let mut model = Model { dice: Dice::new(*seed as u64), cause, rate };
+                let mut model = Model { dice: Dice::new(seed as u64), cause, rate };
                 let plan = Plan { rules: rules.clone(), ..Plan::default() };
                 let kept = Shrinker::run(&mut model, plan, 20).unwrap().plan.rules;
-                model.cause.iter().all(|rule| kept.contains(rule)) && kept.len() <= 3
+                (model.cause.iter().all(|rule| kept.contains(rule)), kept.len())
             };
-            let exact = (0..200).filter(is_exact).count();
-            assert!(exact >= least, "{exact} of 200 at {rate}");
+            let results = Vec::from_iter((0..200).map(shrink));
+            let has_cause = results.iter().filter(|(has_cause, _)| *has_cause).count();
+            let is_exact = results.iter().filter(|result| **result == (true, 2)).count();
+            println!("at {rate}, {has_cause} of 200 keep the cause, and {is_exact} nothing else");
+            assert!(has_cause >= least[0] && is_exact >= least[1]);
         }
     }
 }

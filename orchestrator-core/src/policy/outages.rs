@@ -2,8 +2,8 @@
 //!
 //! A cluster goes wrong when it changes its mind about who leads while the old leader lives on. That
 //! takes an outage that outlasts its timeouts, with a client that can still reach both sides. The
-//! timeouts are unknown, but the leader is usually the busiest node. So each node in turn, the busiest
-//! first, gets a long and plain outage of each kind early in the workload. Later runs draw shapes,
+//! timeouts are unknown, but the leader is usually the busiest node. So that one first gets a long and
+//! plain outage of each kind early in the workload, and then every other turn. Later runs draw shapes,
 //! moments and lengths, and add outages that overlap the first or follow it.
 
 use std::cmp::Reverse;
@@ -23,7 +23,10 @@ const LONG_IN_WORKLOADS: u32 = 3;
 const UNSCALED_CHANCE: f64 = 0.1;
 /// How likely a second outage is, and after that a third.
 const ANOTHER_CHANCE: f64 = 0.5;
-const ABSENCE_CHANCE: f64 = 0.4;
+const ABSENCE_CHANCE: f64 = 0.25;
+const INTERLUDE_CHANCE: f64 = 0.4;
+/// Partitions have the most shapes, and take some turns of the other kinds.
+const EXTRA_PARTITION_CHANCE: f64 = 0.2;
 const MOST_OUTAGES: usize = 3;
 const REJECT_CHANCE: f64 = 0.2;
 /// For each of the two sides.
@@ -86,19 +89,26 @@ impl OutagePlanner {
 
     pub fn propose(&mut self, seed: u64) -> Vec<Rule> {
         let Some(round) = self.turn.checked_div(self.faults.len()) else { return Vec::new() };
-        let (fault, dice) = (self.faults[self.turn % self.faults.len()], &mut Dice::new(seed));
+        let (mut fault, dice) = (self.faults[self.turn % self.faults.len()], &mut Dice::new(seed));
         self.turn += 1;
+        if round > 0 && self.faults.contains(&Fault::Partition) && dice.chance(EXTRA_PARTITION_CHANCE) {
+            fault = Fault::Partition;
+        }
         let victims = self.victims(fault);
-        let victim = &victims[round % victims.len()];
-        // In a large cluster, plain outages would take up all runs.
-        if round < victims.len() && (round < 3 || round.is_multiple_of(2)) {
+        // Every other round is the busiest node's.
+        let rank = if round.is_multiple_of(2) { 0 } else { 1 + round / 2 };
+        let victim = &victims[rank % victims.len()];
+        if round == 0 || ((1..victims.len()).contains(&rank) && !fault.is_crash()) {
             let long = self.long(dice);
             return vec![Rule {
                 time: Some(Written(dice.between(long, long * 2))),
                 ..self.plain(fault, victim, dice)
             }];
         }
-        if let Some(pair) = self.absence(fault, dice) {
+        if let Some(pair) = self.absence(dice) {
+            return pair.into();
+        }
+        if let Some(pair) = self.interlude(fault, dice) {
             return pair.into();
         }
         let mut rules = vec![Rule { when: self.any_event(victim, dice), ..self.drawn(fault, victim, dice) }];
@@ -113,19 +123,34 @@ impl OutagePlanner {
 
     /// One node, mostly the leader, is away while the others crash. It comes back to nodes that may have
     /// forgotten what they promised it, and mostly just as they do.
-    fn absence(&self, fault: Fault, dice: &mut Dice) -> Option<[Rule; 2]> {
-        let crashes = Vec::from_iter(self.faults.iter().filter(|fault| fault.is_crash()));
-        let is_due = !fault.is_crash() && dice.chance(ABSENCE_CHANCE);
-        let crash = **dice.pick(&crashes).filter(|_| is_due)?;
+    fn absence(&self, dice: &mut Dice) -> Option<[Rule; 2]> {
+        let (crashes, absences): (Vec<Fault>, _) = self.faults.iter().partition(|fault| fault.is_crash());
+        let is_due = dice.chance(ABSENCE_CHANCE);
+        let (crash, fault) = (*dice.pick(&crashes).filter(|_| is_due)?, *dice.pick(&absences)?);
         let absent = if dice.chance(0.7) { self.cast.nodes.first() } else { dice.pick(&self.cast.nodes) }?;
         let (start, long) = (dice.between(Duration::ZERO, self.length / 2), self.long(dice));
-        let time = dice.log_between(long / 4, long);
+        let time = dice.log_between(long / 6, long);
         let earliest = if dice.chance(0.7) { time * 3 / 4 } else { Duration::ZERO };
         let meanwhile = dice.between(earliest, time);
         let away =
             Rule { when: Trigger::at(start), time: Some(Written(time)), ..self.plain(fault, absent, dice) };
         let on = Some(self.others(absent).iter().collect());
         Some([away, Rule { when: Trigger::at(start + meanwhile), on, ..self.plain(crash, absent, dice) }])
+    }
+
+    /// One node crashes and recovers while another is in the middle of something.
+    fn interlude(&self, fault: Fault, dice: &mut Dice) -> Option<[Rule; 2]> {
+        let victim = dice.pick(&self.cast.nodes).filter(|_| fault.is_crash())?;
+        let is_elsewhere = |Seen { class, .. }: &&Seen| {
+            class.node != *victim
+                && class.node != self.cast.client
+                && matches!(class.op, Op::Send | Op::Write)
+        };
+        let elsewhere = Vec::from_iter(self.classes.iter().filter(is_elsewhere));
+        let Seen { class, count } = dice.chance(INTERLUDE_CHANCE).then(|| dice.pick(&elsewhere)).flatten()?;
+        let (when, long) = (Trigger::nth_of(class, 1 + dice.below(count.div_ceil(2))), self.long(dice));
+        let hold = Action::Hold(dice.between(long / 6, long / 2));
+        Some([Rule::new(when.clone(), hold), Rule { when, ..self.plain(fault, victim, dice) }])
     }
 
     /// Of any victim, shape and length.

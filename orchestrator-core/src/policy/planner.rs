@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use super::Allowed;
 use super::scatter::is_holdable;
-use super::{Allowed, Scattering};
 use crate::{Action, Course, Crash, Dice, Fault, Glob, Group, Keep, Kind, Layer, Names, Rule, Seen, Trigger};
 
 const SHORTEST_HOLD: Duration = Duration::from_micros(500);
@@ -26,13 +26,6 @@ const EARLY_OCCURRENCES: u64 = 8;
 const BOOT_WEIGHT: f64 = 0.25;
 /// A timeout that never expired does not show in the run's length, so some holds ignore that length.
 const UNSCALED_CHANCE: f64 = 0.1;
-/// The lulls that end a scattered hold, in milliseconds, and how fast such holds grow rarer. The first
-/// outlasts the workload's own pauses, and the others let timeouts expire.
-const SCATTERINGS: [(u64, f64); 5] = [(0, 0.5), (250, 0.8), (0, 0.3), (250, 0.5), (1200, 0.8)];
-const SHORTEST_LULL: Duration = Duration::from_millis(3);
-/// About how much longer a scattered run takes: this many times the undisturbed one, within bounds.
-const SCATTER_BUDGET: (u32, [Duration; 2]) = (10, [Duration::from_millis(300), LONGEST_HOLD]);
-const FEWEST_SCATTERED: f64 = 3.0;
 const MOST_PACKET_FAULTS: u64 = 3;
 
 /// How often each kind has been held, by its id.
@@ -71,11 +64,6 @@ pub struct Planner {
     replies: Vec<Target>,
     allowed: Allowed,
     length: Duration,
-    scattered: usize,
-    /// The longest that the undisturbed workload went without an event.
-    longest_pause: Duration,
-    /// What a scattered hold has cost, by the lull that ends it.
-    costs: BTreeMap<Duration, Duration>,
 }
 
 impl Planner {
@@ -100,25 +88,7 @@ impl Planner {
             turns: 0,
         };
         let replies = replies.filter(|seen| allowed.victims.contains(&seen.class.node)).map(target).collect();
-        let is_workload =
-            |kind: &Kind| is_holdable(kind.class.op) && !allowed.victims.contains(&kind.class.node);
-        let steps = Vec::from_iter(course.beats.iter().filter(|beat| is_workload(course.kind(beat))));
-        // A course lacks the later events of a kind, and what looks like a pause may be those.
-        let known =
-            steps.split_inclusive(|beat| beat.nth >= Course::BEATS_PER_KIND).next().unwrap_or_default();
-        let longest_pause = Duration::from_micros(
-            known.windows(2).map(|pair| pair[1].went - pair[0].went).max().unwrap_or(0),
-        );
-        Self {
-            holdable,
-            faultable,
-            replies,
-            allowed,
-            length,
-            scattered: 0,
-            longest_pause,
-            costs: BTreeMap::new(),
-        }
+        Self { holdable, faultable, replies, allowed, length }
     }
 
     pub fn held(&self) -> Held {
@@ -166,28 +136,6 @@ impl Planner {
             dice.between(outlasting, outlasting * 2)
         } else {
             dice.log_between(SHORTEST_HOLD, outlasting)
-        }
-    }
-
-    pub fn scatter(&mut self) -> Scattering {
-        let (lull, decay) = SCATTERINGS[self.scattered % SCATTERINGS.len()];
-        self.scattered += 1;
-        let patience =
-            Duration::from_millis(lull).max(self.longest_pause * 3 / 2).clamp(SHORTEST_LULL, LONGEST_HOLD);
-        let budget = (self.length * SCATTER_BUDGET.0).clamp(SCATTER_BUDGET.1[0], SCATTER_BUDGET.1[1]);
-        let holds = budget
-            .div_duration_f64(self.costs.get(&patience).copied().unwrap_or(patience))
-            .max(FEWEST_SCATTERED);
-        let span = self.length + budget.max(patience) * 2;
-        Scattering::new(self.holdable.iter().map(|target| &target.kind), holds, decay, [patience, span])
-    }
-
-    /// A run with nothing but so many scattered `holds` took this long.
-    pub fn observe(&mut self, scattering: Scattering, holds: usize, length: Duration) {
-        let patience = scattering.patience();
-        if let Some(cost) = length.saturating_sub(self.length).checked_div(holds as u32) {
-            let known = self.costs.entry(patience).or_insert(patience);
-            *known = (*known + cost.max(patience / 8)) / 2;
         }
     }
 

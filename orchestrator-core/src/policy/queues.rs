@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::num::NonZeroU64;
 
 use super::Site;
+use crate::event::role;
 use crate::{Action, Class, Dice, Op, Rule, Shape, Trigger};
 
 // The share of each variety.
@@ -39,7 +40,7 @@ impl<'a> Context<'a> {
     fn plain(class: &'a Class) -> Self {
         Self {
             boot: class.boot,
-            role: class.role(),
+            role: role(&class.node),
             own: (class.op, &class.target, 0),
             before: None,
             after: None,

@@ -13,6 +13,7 @@ use rustc_hash::FxHashSet;
 use super::faults::any_crash;
 use super::scatter::is_holdable;
 use super::{Allowed, Plan};
+use crate::event::role;
 use crate::{Action, Beat, Course, Dice, Kind, Op, Rule, Trigger};
 
 const MOST_LEADS: usize = 2000;
@@ -24,6 +25,7 @@ const EARLY_OCCURRENCES: u64 = 2;
 const HOLDS: usize = 3;
 /// A node's new words, such as those of an election, mark a moment to crash it less often than its new writes.
 const WORDS_WEIGHT: f64 = 0.2;
+const RECOVERED_WEIGHT: f64 = 0.5;
 
 struct Lead {
     when: Trigger,
@@ -84,19 +86,23 @@ impl Sequels {
         self.to_crash.0.values().map(|lead| lead.weight / f64::from(1 + lead.tries)).fold(0.0, f64::max)
     }
 
-    /// `story` has the rules that fired in the run.
-    pub fn observe(&mut self, story: Plan, course: &Course) {
+    /// `story` has the rules that fired in the run, and `crashed_at` is when its last crash did.
+    pub fn observe(&mut self, story: Plan, course: &Course, crashed_at: Option<u64>) {
         let faults = Vec::from_iter(story.rules.iter().filter(|rule| rule.action.fault().is_some()).cloned());
         // A recovery follows from its crash alone.
-        let crashes = faults.iter().any(|fault| fault.as_crash().is_some());
-        let recovery = crashes.then(|| Arc::new(Plan { rules: faults, ..story.clone() }));
+        let recovery = crashed_at.map(|_| Arc::new(Plan { rules: faults, ..story.clone() }));
         let story = (1..=MOST_RULES).contains(&story.rules.len()).then(|| Arc::new(story));
 
-        let mut last_news = BTreeMap::<&str, &Beat>::new();
+        if let Some((story, crashed_at)) = recovery.as_ref().zip(crashed_at) {
+            self.offer_after_recovery(story, course, crashed_at);
+        }
+
+        let (telling, mut last_news) = (course.telling(), BTreeMap::<&str, &Beat>::new());
         for beat in course.beats.iter().filter(|beat| !course.kind(beat).class.boot) {
             let (kind, when) = (course.kind(beat), || course.trigger(beat));
             let (node, op) = (&kind.class.node, kind.class.op);
-            let is_new = beat.nth <= EARLY_OCCURRENCES && !self.usual.contains(&id(kind, 0));
+            let is_new =
+                beat.nth <= EARLY_OCCURRENCES && telling[beat.kind] && !self.usual.contains(&id(kind, 0));
             if let Some(story) = story.as_ref().filter(|_| is_new && is_holdable(op)) {
                 self.to_hold.offer(id(kind, beat.nth), when(), story, if op == Op::Send { 2.0 } else { 1.0 });
             }
@@ -113,6 +119,37 @@ impl Sequels {
                 last_news.insert(node, beat);
             } else if is_new && matches!(op, Op::Send | Op::Log) && beat.nth == 1 {
                 self.to_crash.offer(id(kind, beat.nth), when(), story, WORDS_WEIGHT);
+            }
+        }
+    }
+
+    /// A node that answers again has recovered, and what it did to that end must be durable by then.
+    fn offer_after_recovery(&mut self, story: &Arc<Plan>, course: &Course, crashed_at: u64) {
+        let mut recovering = FxHashSet::default();
+        for beat in course.beats.iter().filter(|beat| beat.came > crashed_at) {
+            let kind = course.kind(beat);
+            if matches!(kind.class.op, Op::Open | Op::Opendir)
+                && self.allowed.victims.contains(&kind.class.node)
+            {
+                recovering.insert(&kind.class.node);
+            } else if kind.class.op == Op::Send && recovering.contains(&kind.class.node) {
+                // What there was to recover depends on how and where it crashed.
+                let cause = story.rules.iter().rfind(|rule| rule.as_crash().is_some());
+                let cause =
+                    cause.map(|rule| format!("{:?} {:?} {:?}", rule.action, rule.when.op, rule.when.target));
+                let id = (
+                    role(&kind.class.node).to_owned(),
+                    Op::Send,
+                    String::new(),
+                    cause,
+                    story.rules.len() as u64,
+                );
+                return self.to_crash.offer(
+                    id,
+                    course.trigger(beat),
+                    story,
+                    RECOVERED_WEIGHT / story.rules.len() as f64,
+                );
             }
         }
     }
@@ -143,5 +180,5 @@ impl Sequels {
 
 fn id(Kind { class, message, .. }: &Kind, nth: u64) -> Id {
     let without_numbers = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
-    (class.role().to_owned(), class.op, without_numbers(&class.target), message.clone(), nth)
+    (role(&class.node).to_owned(), class.op, without_numbers(&class.target), message.clone(), nth)
 }

@@ -47,10 +47,14 @@ pub struct Yields {
 
 impl Yields {
     pub fn observe(&mut self, strategy: Option<Strategy>, course: &Course, cpu: Duration) {
-        let kinds = course.kinds.iter().map(|kind| (kind.id(), 1.0));
-        let orders = neighbours(course).map(|(first, second)| {
-            (Dice::new(course.kind(first).id()).fork(course.kind(second).id()).roll(), ORDER_WORTH)
-        });
+        let telling = course.telling();
+        let kinds =
+            course.kinds.iter().zip(&telling).filter(|(_, tells)| **tells).map(|(kind, _)| (kind.id(), 1.0));
+        let orders = neighbours(course)
+            .filter(|(first, second)| telling[first.kind] && telling[second.kind])
+            .map(|(first, second)| {
+                (Dice::new(course.kind(first).id()).fork(course.kind(second).id()).roll(), ORDER_WORTH)
+            });
         let is_new = |(id, _): &(u64, f64)| self.seen.len() < MOST_REMEMBERED && self.seen.insert(*id);
         let news: f64 = kinds.chain(orders).filter(is_new).map(|(_, worth)| worth).sum();
         if let Some(strategy) = strategy {

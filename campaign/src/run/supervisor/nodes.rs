@@ -14,6 +14,7 @@ use sandbox::Launcher;
 
 use super::{Message, Stop, Supervisor, describe};
 use crate::node::{Instance, Ready};
+use crate::signature::RESTART;
 
 /// Nothing announces that a port has opened or that a command would now succeed.
 pub const PORT_PROBE_INTERVAL: Duration = Duration::from_millis(5);
@@ -91,7 +92,7 @@ impl Supervisor<'_> {
 
         let earlier = self.outputs.iter().position(|output| output.name == name);
         let earlier = earlier.map(|index| self.outputs.remove(index).finish().text);
-        let earlier = earlier.map(|text| format!("{text}[nmz: restarted{aftermath}]\n")).unwrap_or_default();
+        let earlier = earlier.map(|text| format!("{text}{RESTART}{aftermath}]\n")).unwrap_or_default();
         let mut pattern =
             if let Some(Ready::Log(pattern)) = &node.ready { Some(pattern.clone()) } else { None };
         self.open_log(place, &name, earlier, move |line| {

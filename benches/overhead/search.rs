@@ -1,0 +1,281 @@
+//! The search on distributed and storage bugs: what finding them costs, and how well they shrink.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Mutex;
+use std::thread;
+
+use serde_json::Value;
+
+use crate::{NMZ, judge, judge_by, median};
+
+const SEEDS: usize = 10;
+/// The runs after which a hunt has missed.
+const BUDGET: &str = "100";
+const STRATEGY_BUDGET: &str = "30";
+const REPLAYS: &str = "20";
+/// Runs mostly wait, so each core takes this many campaigns.
+const CAMPAIGNS_PER_CORE: usize = 8;
+const DELAYS: [&str; 3] = ["0ms..2ms", "0ms..20ms", "0ms..100ms"];
+/// The last two follow up on other runs, and cannot go alone.
+const STRATEGIES: [&str; 10] = [
+    "scatter",
+    "hold",
+    "slow",
+    "threads",
+    "disk",
+    "reply",
+    "packets",
+    "outage",
+    "hold,sequel",
+    "disk,recovery",
+];
+
+#[derive(Clone, Default)]
+struct Target {
+    name: String,
+    scenario: PathBuf,
+    variables: Vec<(&'static str, String)>,
+}
+
+impl Target {
+    fn example(name: &str, path: &str) -> Self {
+        let scenario = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(path);
+        Self { name: name.to_owned(), scenario, variables: Vec::new() }
+    }
+
+    fn with(mut self, name: &'static str, value: String) -> Self {
+        self.variables.push((name, value));
+        self
+    }
+
+    fn first_on_path(self, folder: &Path) -> Self {
+        self.with("PATH", format!("{}:{}", folder.display(), env::var("PATH").unwrap()))
+    }
+
+    /// `None` if nmz refuses.
+    fn nmz(&self, folder: &Path, arguments: &[&str], file: &Path) -> Option<Value> {
+        let mut command = Command::new(NMZ);
+        command.args(arguments).arg("--json").arg(file).envs(self.variables.clone()).current_dir(folder);
+        serde_json::from_slice(&command.output().unwrap().stdout).ok()
+    }
+
+    fn hunt(&self, folder: &Path, seed: usize, options: &[&str]) -> Option<Value> {
+        self.nmz(folder, &[&["run", "--seed", &seed.to_string()], options].concat(), &self.scenario)
+    }
+}
+
+fn zoo() -> Vec<Target> {
+    let files = fs::read_dir(Target::example("", "cluster-zoo").scenario).unwrap();
+    let files = files.map(|file| file.unwrap().file_name().into_string().unwrap());
+    let mut names = Vec::from_iter(files.filter_map(|file| file.strip_suffix(".toml").map(str::to_owned)));
+    names.sort();
+    let target = |name: &String| Target::example(name, &format!("cluster-zoo/{name}.toml"));
+    names.iter().map(|name| target(name).first_on_path(&Path::new(NMZ).with_file_name("examples"))).collect()
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+/// Keeps the order of `tasks`. Each gets a folder of its own.
+fn side_by_side<T: Sync, R: Send>(
+    scratch: &Path,
+    per_core: usize,
+    tasks: &[T],
+    work: impl Fn(&Path, &T) -> R + Sync,
+) -> Vec<R> {
+    let (queue, results) = (Mutex::new(tasks.iter().enumerate()), Mutex::new(Vec::new()));
+    let next = || queue.lock().unwrap().next();
+    thread::scope(|scope| {
+        for _ in 0..per_core * thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| {
+                while let Some((index, task)) = next() {
+                    let result = work(tempfile::tempdir_in(scratch).unwrap().path(), task);
+                    results.lock().unwrap().push((index, result));
+                }
+            });
+        }
+    });
+    let mut results = results.into_inner().unwrap();
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Medians over the seeds.
+struct Cost {
+    runs: f64,
+    cpu: f64,
+    found: usize,
+}
+
+impl Cost {
+    /// Once half of the seeds have missed the median is a miss, and it is given the cost of the cheapest.
+    fn of(target: &Target, folder: &Path, options: &[&str]) -> Option<Self> {
+        let (mut finds, mut misses) = (Vec::new(), Vec::new());
+        while finds.len() + misses.len() < SEEDS && misses.len() < SEEDS / 2 {
+            let hunt =
+                target.hunt(folder, finds.len() + misses.len() + 1, &[&["-j", "1"], options].concat())?;
+            let cost = [number(&hunt["runs"]), number(&hunt["cpu_seconds"])];
+            if hunt["failed"] == 0 { misses.push(cost) } else { finds.push(cost) }
+        }
+        let middle = |column: usize| match misses.len() < SEEDS / 2 {
+            true => median(finds.iter().chain(&misses).map(|cost| cost[column]).collect()),
+            false => misses.iter().map(|cost| cost[column]).fold(f64::MAX, f64::min),
+        };
+        Some(Self { runs: middle(0), cpu: middle(1), found: finds.len() })
+    }
+
+    fn is_miss(&self) -> bool {
+        self.found <= SEEDS / 2
+    }
+}
+
+/// Prints a line for each bug, and returns the lines.
+fn table(scratch: &Path, columns: &[(&str, Vec<&str>)]) -> Vec<Vec<Option<Cost>>> {
+    let zoo = zoo();
+    let tasks = Vec::from_iter(
+        zoo.iter().flat_map(|target| columns.iter().map(move |(_, options)| (target, options))),
+    );
+    let mut costs = side_by_side(scratch, CAMPAIGNS_PER_CORE, &tasks, |folder, (target, options)| {
+        Cost::of(target, folder, options)
+    })
+    .into_iter();
+    println!(
+        "\n{:18}{}",
+        "runs / CPU s",
+        String::from_iter(columns.iter().map(|(title, _)| format!("{title:>14}")))
+    );
+    let cell = |cost: &Option<Cost>| match cost {
+        None => format!("{:>14}", "-"),
+        Some(cost) if cost.is_miss() => format!("{:>14}", format!("miss / {:.2}", cost.cpu)),
+        Some(cost) => format!("{:>14}", format!("{} / {:.2}", cost.runs, cost.cpu)),
+    };
+    let line = |target: &Target| {
+        let line = Vec::from_iter(costs.by_ref().take(columns.len()));
+        println!("{:18}{}", target.name, String::from_iter(line.iter().map(cell)));
+        line
+    };
+    zoo.iter().map(line).collect()
+}
+
+pub fn beside_random(scratch: &Path) -> bool {
+    let mut columns = vec![("auto", vec![]), ("plain", vec!["--policy", "dumb"])];
+    columns.extend(DELAYS.map(|delay| (delay, vec!["--delay", delay])));
+    columns.iter_mut().for_each(|(_, options)| options.extend(["--runs", BUDGET]));
+    let lines = Vec::from_iter(
+        table(scratch, &columns).into_iter().map(|line| Vec::from_iter(line.into_iter().flatten())),
+    );
+    let gain = |measure: fn(&Cost) -> f64| {
+        let ratio =
+            |line: &Vec<Cost>| line[2..].iter().map(measure).fold(f64::MAX, f64::min) / measure(&line[0]);
+        (lines.iter().map(|line| ratio(line).ln()).sum::<f64>() / lines.len() as f64).exp()
+    };
+    let found: usize = lines.iter().map(|line| line[0].found).sum();
+    println!("auto found the bug in {found} of {} hunts", lines.len() * SEEDS);
+    let missed = lines.iter().filter(|line| line[0].is_miss()).count() as f64;
+    print!("{:40}{missed:10}", "bugs that auto misses at the median");
+    let finds_all = judge_by(|goal| missed <= goal, Some(0.0));
+    println!("{:40}{:10.1}", "each bug's best random / auto, runs", gain(|cost| cost.runs));
+    print!("{:40}{:10.1}", "each bug's best random / auto, CPU", gain(|cost| cost.cpu));
+    judge(gain(|cost| cost.cpu), Some(5.0)) && finds_all
+}
+
+pub fn strategies(scratch: &Path) -> bool {
+    table(scratch, &STRATEGIES.map(|names| (names, vec!["--runs", STRATEGY_BUDGET, "--strategy", names])));
+    true
+}
+
+pub fn twins(scratch: &Path) -> bool {
+    let twins = Vec::from_iter(zoo().into_iter().map(|target| target.with("ZOO_FIXED", "1".to_owned())));
+    let passes = side_by_side(scratch, CAMPAIGNS_PER_CORE, &twins, |folder, twin| {
+        let summary = twin.hunt(folder, 1, &["-j", "1", "--keep-going", "--runs", "200"]).unwrap();
+        println!("  {}: {} of {} runs passed", twin.name, summary["passed"], summary["runs"]);
+        summary["passed"] == summary["runs"]
+    });
+    passes.iter().all(|passed| *passed)
+}
+
+/// Shrinks a failure, and replays the result with no store. Returns its rules and the percentage that fails.
+fn shrink_and_replay(target: &Target, folder: &Path, failure: &Value) -> Option<[f64; 2]> {
+    let file = folder.join("shrunk.toml");
+    let found = Path::new(failure["file"].as_str()?);
+    let shrunk = target.nmz(folder, &["shrink", "--output", file.to_str()?], found)?;
+    let replay = target.nmz(folder, &["replay", "--store", "fresh", "--runs", REPLAYS], &file)?;
+    let (rules, rate) = (shrunk["rules"].as_array()?, &replay["replay"]["rate"]);
+    let share = 100.0 * number(&rate["failed"]) / number(&rate["runs"]);
+    let sentences = String::from_iter(rules.iter().map(|rule| format!("\n    {}", rule.as_str().unwrap())));
+    println!(
+        "{}: {share}% after {} runs in {:.0} s{sentences}",
+        target.name,
+        shrunk["runs"],
+        number(&shrunk["seconds"])
+    );
+    Some([rules.len() as f64, share])
+}
+
+fn judge_shrunk(targets: &[Target], results: Vec<Option<[f64; 2]>>) -> bool {
+    let lost = targets.iter().zip(&results).filter(|(_, result)| result.is_none());
+    lost.for_each(|(target, _)| println!("{}: not found, or not replayed", target.name));
+    let column =
+        |index: usize| Vec::from_iter(results.iter().map(|result| result.unwrap_or([f64::MAX, 0.0])[index]));
+    let (rules, middle, worst) =
+        (median(column(0)), median(column(1)), column(1).into_iter().fold(100.0, f64::min));
+    print!("{:28}{rules:10}", "rules, median");
+    let mut is_met = judge_by(|goal| rules <= goal, Some(3.0));
+    for (title, value, goal) in [("% replayed, median", middle, 95.0), ("% replayed, worst", worst, 80.0)] {
+        print!("{title:28}{value:10}");
+        is_met &= judge(value, Some(goal));
+    }
+    is_met
+}
+
+/// Both zoos.
+pub fn shrinking(scratch: &Path) -> bool {
+    println!();
+    let threads = crate::races::programs().into_iter().map(|(name, program)| {
+        let scenario = scratch.join(format!("{name}.toml"));
+        fs::write(&scenario, format!("workload = ['{}']", program.display())).unwrap();
+        Target { name, scenario, ..Target::default() }
+    });
+    let targets = Vec::from_iter(zoo().into_iter().chain(threads));
+    let results = side_by_side(scratch, 1, &targets, |folder, target| {
+        shrink_and_replay(target, folder, &target.hunt(folder, 1, &["--runs", "500"])?["failures"][0])
+    });
+    judge_shrunk(&targets, results)
+}
+
+/// One at a time, with default options.
+pub fn real_programs(scratch: &Path) -> bool {
+    println!();
+    let tools = Path::new(NMZ).parent().unwrap().with_file_name("tools");
+    let example = |name| Target::example(name, name);
+    let targets = [
+        example("etcd-lost-put").first_on_path(&tools.join("etcd-3.4.3/bin")),
+        example("etcd-first-boot"),
+        example("pysyncobj").with("PYTHONPATH", tools.join("pysyncobj-0.3.15").display().to_string()),
+    ];
+    let results = targets.iter().map(|target| {
+        let folder = tempfile::tempdir_in(scratch).unwrap();
+        let mut seconds = 0.0;
+        // A first boot can also end in a hang, which is another bug. Then the next seed goes on.
+        let mut failures = (1..).map_while(|seed| {
+            let time = format!("{:.0}s", Some(600.0 - seconds).filter(|left| *left > 0.0)?);
+            let hunt = target.hunt(folder.path(), seed, &["--for", &time])?;
+            seconds += number(&hunt["seconds"]);
+            let failure = &hunt["failures"][0];
+            println!(
+                "{}: after {seconds:.0} s, in run {}: {}",
+                target.name, hunt["runs"], failure["signature"]
+            );
+            Some(failure.clone())
+        });
+        let failure = failures.find(|failure| {
+            failure["reason"].as_str().is_some_and(|reason| !reason.contains("was not ready"))
+        })?;
+        shrink_and_replay(target, folder.path(), &failure)
+    });
+    judge_shrunk(&targets, results.collect())
+}
