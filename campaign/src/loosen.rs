@@ -1,6 +1,6 @@
 //! Makes a rule match in a run whose ports, file names or messages are not those that it names.
 
-use orchestrator_core::{Class, Course, Layer, Rule, Trigger};
+use orchestrator_core::{Class, Course, Kind, Layer, Rule, Trigger};
 
 /// Returns whether a rule changed. `other` is a run that lacks what they name. `own`, if it is known, is
 /// the run that they come from.
@@ -54,10 +54,12 @@ fn blend(one: &str, other: &str, layer: Layer) -> Option<String> {
 fn by_position(trigger: &Trigger, own: &Course, other: &Course) -> Option<Trigger> {
     let class = Trigger { message: None, ..trigger.clone() };
     let kinds = || own.kinds.iter().filter(|kind| class.matches_class(&kind.class));
+    // Another node may say it there.
+    let is_unknown = |kind: &&Kind| other.kinds.iter().all(|known| known.message != kind.message);
     let is_erratic = trigger.message.is_some()
         && other.count(trigger) == 0
         && other.count(&class) > 0
-        && kinds().filter(|kind| other.count(&kind.every()) == 0).count() * 3 > kinds().count() * 2;
+        && kinds().filter(is_unknown).count() * 3 > kinds().count() * 2;
     is_erratic.then(|| own.find(trigger)).flatten().map(|beat| class.clone().only(beat.position))
 }
 

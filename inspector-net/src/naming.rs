@@ -88,6 +88,10 @@ impl Naming {
     pub fn label(&mut self, packet: &Packet, opposite: Option<&Label>) -> Label {
         let (from, to, protocol) = (packet.direction.from, packet.direction.to, packet.protocol());
         let from_listener = match (opposite, packet.segment()) {
+            // Peers that both have fixed ports may speak first in any order.
+            (_, None) if ![from, to].iter().any(|end| self.ephemeral.contains(&end.port())) => {
+                from.port() < to.port()
+            }
             (Some(opposite), _) => !opposite.from_listener,
             (None, Some(segment)) if segment.syn => segment.acknowledges.is_some(),
             _ => self.rank(from) < self.rank(to),

@@ -1,7 +1,7 @@
 //! Lets rules follow a leader that is another node in each run.
 //!
 //! A leader is known by a message that it sends to its siblings far more often than they do. The rules
-//! exist once for each sibling, with its name and the old leader's exchanged. All copies count their events,
+//! exist once for each sibling, with that one as the leader. All copies count their events,
 //! and when the first rule is due, the copy of the node that leads by then is chosen for good.
 
 use std::collections::BTreeMap;
@@ -54,9 +54,20 @@ impl Casting {
 
     /// One copy after another.
     pub fn multiply(&self, rules: Vec<Rule>) -> Vec<Rule> {
-        let Some((leader, nodes)) = &self.given else { return rules };
-        let copy = |node| rules.iter().map(move |rule| rule.exchanging([&leader.node, node]));
-        nodes.iter().map(String::as_str).flat_map(copy).collect()
+        let Some((_, nodes)) = &self.given else { return rules };
+        let siblings = self.siblings.iter().find(|siblings| siblings.contains(&nodes[0])).unwrap_or(nodes);
+        // Programs tend to go through their peers in order, so the followers keep theirs.
+        let line_up = |leader| {
+            [leader]
+                .into_iter()
+                .chain(siblings.iter().filter(move |node| *node != leader))
+                .map(String::as_str)
+        };
+        let copy = |leader| {
+            let names = line_up(&nodes[0]).zip(line_up(leader)).collect();
+            rules.iter().map(move |rule| rule.renamed(&names))
+        };
+        nodes.iter().flat_map(copy).collect()
     }
 
     /// The copy that may fire now. `is_due` says whether a rule of a copy wants to.

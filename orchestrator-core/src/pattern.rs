@@ -1,10 +1,13 @@
 //! The two kinds of pattern in rules.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
+
+pub(crate) type Renaming<'a> = BTreeMap<&'a str, &'a str>;
 
 /// Text in which `*` stands for any characters and `?` for one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,10 +24,9 @@ impl Glob {
         self.matches(path) || path.match_indices('/').any(|(slash, _)| self.matches(&path[slash + 1..]))
     }
 
-    /// Becomes the other of two names, if it is one of them.
-    pub(crate) fn exchange(&mut self, pair: [&str; 2]) {
-        if let Some(index) = pair.iter().position(|name| self.to_string() == *name) {
-            *self = pair[1 - index].to_owned().into();
+    pub(crate) fn rename(&mut self, names: &Renaming<'_>) {
+        if let Some(name) = names.get(&*self.to_string()) {
+            *self = (*name).to_owned().into();
         }
     }
 

@@ -4,6 +4,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::duration::Written;
+use crate::pattern::Renaming;
 use crate::{Action, Blow, Crash, Keep, Names, Op, Span, Strike, Trigger, Way};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -110,11 +111,10 @@ impl Rule {
         }
     }
 
-    /// With each of two nodes in the other's part.
-    pub(crate) fn exchanging(&self, pair: [&str; 2]) -> Self {
+    pub(crate) fn renamed(&self, names: &Renaming<'_>) -> Self {
         let mut rule = self.clone();
-        [&mut rule.when].into_iter().chain(&mut rule.until).for_each(|trigger| trigger.exchange(pair));
-        rule.on.iter_mut().chain(&mut rule.from).for_each(|names| names.exchange(pair));
+        [&mut rule.when].into_iter().chain(&mut rule.until).for_each(|trigger| trigger.rename(names));
+        rule.on.iter_mut().chain(&mut rule.from).for_each(|side| side.rename(names));
         rule
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::pattern::Renaming;
 use crate::words::named_enum;
 use crate::{Crash, Glob};
 
@@ -154,8 +155,8 @@ impl Names {
         self.0.iter().filter(|name| group(name).is_none())
     }
 
-    pub(crate) fn exchange(&mut self, pair: [&str; 2]) {
-        self.0.iter_mut().for_each(|name| name.exchange(pair));
+    pub(crate) fn rename(&mut self, names: &Renaming<'_>) {
+        self.0.iter_mut().for_each(|name| name.rename(names));
     }
 
     fn has_group(&self) -> bool {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::course::receiver;
 use crate::duration::Written;
 use crate::event::{class_hash, kind_hash};
+use crate::pattern::Renaming;
 use crate::{Class, Detail, Event, Glob, Key, Layer, Op, Pattern, Protocol};
 
 /// Selects the events that meet every condition given.
@@ -63,17 +64,16 @@ impl Trigger {
         Self { nth: NonZeroU64::new(nth), ..self }
     }
 
-    /// Gives each of two nodes the other's name.
-    pub(crate) fn exchange(&mut self, pair: [&str; 2]) {
-        self.node.iter_mut().chain(&mut self.to).for_each(|name| name.exchange(pair));
+    pub(crate) fn rename(&mut self, names: &Renaming<'_>) {
+        self.node.iter_mut().chain(&mut self.to).for_each(|name| name.rename(names));
         if let Some(target) =
             self.target.as_mut().filter(|_| self.op.is_some_and(|op| op.layer() == Layer::Net))
         {
             let mut name = Glob::from(receiver(target).to_owned());
-            name.exchange(pair);
+            name.rename(names);
             target.replace_range(..receiver(target).len(), &name.to_string());
         }
-        self.while_held.iter_mut().for_each(|held| held.exchange(pair));
+        self.while_held.iter_mut().for_each(|held| held.rename(names));
     }
 
     /// The place in the code that it is about.

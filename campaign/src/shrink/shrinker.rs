@@ -22,6 +22,8 @@ const CLOSELY: [f64; 2] = [0.7, 0.97];
 /// A plan that fails less often is strengthened, in up to so many steps.
 const DEPENDABLE: f64 = 0.95;
 const MOST_STRENGTHENINGS: usize = 4;
+/// How much more often a plan must fail to be worth more rules.
+const PRICE_OF_RULES: f64 = 0.25;
 /// A test that is undecided after this many runs has failed.
 const LONGEST_TEST: u64 = 120;
 /// Of more rules, none is worth rewording.
@@ -75,28 +77,50 @@ impl<'a, T: Trials> Shrinker<'a, T> {
         let bare = Plan { rules: Vec::new(), leader: None, ..plan };
         shrinker.without = shrinker.sample(bare, "without rules", |rate| rate.runs >= runs)?.rate;
 
-        let mut with_rules = shrinker.reduce(runs)?;
+        shrinker.reduce()?;
+        shrinker.simplify()?;
+        let mut with_rules = shrinker.confirm(runs)?;
         for _ in 0..MOST_STRENGTHENINGS {
+            let before = shrinker.best.clone();
             if with_rules.share() >= DEPENDABLE || !shrinker.strengthen()? {
                 break;
             }
-            with_rules = shrinker.confirm(runs)?;
+            let is_longer = shrinker.best.plan.rules.len() > before.plan.rules.len();
+            let (confirmed, price) = (shrinker.confirm(runs)?, if is_longer { PRICE_OF_RULES } else { 0.0 });
+            if confirmed.share() > with_rules.share() + price {
+                with_rules = confirmed;
+            } else {
+                shrinker.best = before;
+            }
         }
         let Self { trials, best: Tested { plan, .. }, without, .. } = shrinker;
         Ok(Reached { plan, with_rules, without, is_cut_short: trials.is_late() })
     }
 
-    /// Returns the confirmed rate.
-    fn reduce(&mut self, runs: u64) -> Result<Rate> {
+    fn reduce(&mut self) -> Result<()> {
         loop {
             self.remove_rules()?;
-            self.simplify()?;
-            let (expected, confirmed) = (self.best.rate.share(), self.confirm(runs)?);
+            if self.best.plan.rules.len() < 2 || self.isolate_hold()? {
+                return Ok(());
+            }
             // Too high an estimate has made the tests too strict.
-            if self.best.plan.rules.len() < 2 || self.best.rate.share() > expected - SURPRISE / 2.0 {
-                return Ok(confirmed);
+            let expected = self.best.rate.share();
+            self.confirm(ESTIMATE[1].runs)?;
+            if self.best.rate.share() > expected - SURPRISE / 2.0 {
+                return Ok(());
             }
         }
+    }
+
+    /// Several rules may do no more than keep one event back for long.
+    fn isolate_hold(&mut self) -> Result<bool> {
+        for rule in Vec::from_iter(self.best.plan.rules.iter().take(FEW_RULES).filter_map(variants::longest))
+        {
+            if self.attempt(self.with(vec![rule]), self.rates(ROUGHLY))? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn estimate(&mut self) -> Result<()> {
@@ -249,11 +273,13 @@ impl<'a, T: Trials> Shrinker<'a, T> {
         Ok(rate)
     }
 
-    /// Takes the first variant that clearly fails more often, or else an earlier plan that does.
+    /// Takes the first variant that clearly fails more often, or an earlier plan that does.
     fn strengthen(&mut self) -> Result<bool> {
         let share = self.best.rate.share().clamp(0.05, 0.85);
         let rates = [share, (share * 3.0).min((3.0 + share) / 4.0)];
-        let mut plans = Vec::new();
+        let earlier = self.trail.iter().rev().take(3).cloned();
+        let (mut plans, longer): (Vec<_>, Vec<_>) =
+            earlier.partition(|plan| plan.rules.len() == self.best.plan.rules.len());
         for (index, rule) in self.best.plan.rules.iter().enumerate().take(FEW_RULES) {
             let fired = self.best.report.rules.get(index).map_or(rule, |fired| &fired.rule);
             let position = self.best.report.course.find(&fired.when).map(|beat| beat.position);
@@ -262,7 +288,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
             );
         }
         plans.extend(self.best.plan.leader.as_ref().map(|_| Plan { leader: None, ..self.best.plan.clone() }));
-        plans.extend(self.trail.iter().rev().take(3).cloned());
+        plans.extend(longer);
         for plan in plans {
             if self.attempt(plan, rates)? {
                 return Ok(true);

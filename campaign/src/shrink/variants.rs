@@ -24,6 +24,11 @@ pub const SIMPLIFICATIONS: [fn(&Rule) -> Option<Rule>; 4] = [
     |rule| Some(Rule { one_way: None, reject: false, ..rule.clone() }),
 ];
 
+pub fn longest(rule: &Rule) -> Option<Rule> {
+    let is_shorter = matches!(rule.action, Action::Hold(time) if time < LONGEST_HOLD);
+    is_shorter.then(|| Rule { action: Action::Hold(LONGEST_HOLD), ..rule.clone() })
+}
+
 /// The plan, with this hold waiting in turn for each event that came while it lasted in the run of `report`.
 pub fn with_overtakers(plan: &Plan, report: &Report, index: usize) -> Vec<Plan> {
     // The nodes go by their names in that run.
