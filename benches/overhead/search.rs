@@ -12,13 +12,14 @@ use serde_json::Value;
 use crate::{NMZ, judge, judge_by, median};
 
 const SEEDS: usize = 10;
-/// The runs after which a hunt has missed.
-const BUDGET: &str = "100";
-const STRATEGY_BUDGET: &str = "30";
+/// The runs after which a hunt has missed. The others' is the smaller, so a miss costs them less.
+const AUTO_BUDGET: &str = "200";
+const BUDGET: &str = "50";
+const STRATEGY_BUDGET: &str = "20";
 const REPLAYS: &str = "20";
-/// Runs mostly wait, so each core takes this many campaigns.
-const CAMPAIGNS_PER_CORE: usize = 8;
-const DELAYS: [&str; 3] = ["0ms..2ms", "0ms..20ms", "0ms..100ms"];
+/// Runs mostly wait, so each core takes this many columns of a table, each with half of its seeds at once.
+const CELLS_PER_CORE: usize = 3;
+const DELAYS: [&str; 3] = ["0ms..1ms", "0ms..5ms", "0ms..25ms"];
 /// The last two follow up on other runs, and cannot go alone.
 const STRATEGIES: [&str; 10] = [
     "scatter",
@@ -115,11 +116,13 @@ impl Cost {
     /// Once half of the seeds have missed the median is a miss, and it is given the cost of the cheapest.
     fn of(target: &Target, folder: &Path, options: &[&str]) -> Option<Self> {
         let (mut finds, mut misses) = (Vec::new(), Vec::new());
-        while finds.len() + misses.len() < SEEDS && misses.len() < SEEDS / 2 {
+        for half in Vec::from_iter(1..=SEEDS).chunks(SEEDS / 2) {
             let hunt =
-                target.hunt(folder, finds.len() + misses.len() + 1, &[&["-j", "1"], options].concat())?;
-            let cost = [number(&hunt["runs"]), number(&hunt["cpu_seconds"])];
-            if hunt["failed"] == 0 { misses.push(cost) } else { finds.push(cost) }
+                |folder: &Path, seed: &usize| target.hunt(folder, *seed, &[&["-j", "1"], options].concat());
+            for hunt in side_by_side(folder, SEEDS, if misses.len() < SEEDS / 2 { half } else { &[] }, hunt) {
+                let cost = [number(&hunt.as_ref()?["runs"]), number(&hunt.as_ref()?["cpu_seconds"])];
+                if hunt?["failed"] == 0 { misses.push(cost) } else { finds.push(cost) }
+            }
         }
         let middle = |column: usize| match misses.len() < SEEDS / 2 {
             true => median(finds.iter().chain(&misses).map(|cost| cost[column]).collect()),
@@ -139,7 +142,8 @@ fn table(scratch: &Path, columns: &[(&str, Vec<&str>)]) -> Vec<Vec<Option<Cost>>
     let tasks = Vec::from_iter(
         zoo.iter().flat_map(|target| columns.iter().map(move |(_, options)| (target, options))),
     );
-    let mut costs = side_by_side(scratch, CAMPAIGNS_PER_CORE, &tasks, |folder, (target, options)| {
+    let mut costs = side_by_side(scratch, CELLS_PER_CORE, &tasks, |folder, (target, options)| {
+        eprint!(".");
         Cost::of(target, folder, options)
     })
     .into_iter();
@@ -162,9 +166,10 @@ fn table(scratch: &Path, columns: &[(&str, Vec<&str>)]) -> Vec<Vec<Option<Cost>>
 }
 
 pub fn beside_random(scratch: &Path) -> bool {
-    let mut columns = vec![("auto", vec![]), ("plain", vec!["--policy", "dumb"])];
+    let mut columns = vec![("plain", vec!["--policy", "dumb"])];
     columns.extend(DELAYS.map(|delay| (delay, vec!["--delay", delay])));
     columns.iter_mut().for_each(|(_, options)| options.extend(["--runs", BUDGET]));
+    columns.insert(0, ("auto", vec!["--runs", AUTO_BUDGET]));
     let lines = Vec::from_iter(
         table(scratch, &columns).into_iter().map(|line| Vec::from_iter(line.into_iter().flatten())),
     );
@@ -190,7 +195,7 @@ pub fn strategies(scratch: &Path) -> bool {
 
 pub fn twins(scratch: &Path) -> bool {
     let twins = Vec::from_iter(zoo().into_iter().map(|target| target.with("ZOO_FIXED", "1".to_owned())));
-    let passes = side_by_side(scratch, CAMPAIGNS_PER_CORE, &twins, |folder, twin| {
+    let passes = side_by_side(scratch, SEEDS, &twins, |folder, twin| {
         let summary = twin.hunt(folder, 1, &["-j", "1", "--keep-going", "--runs", "200"]).unwrap();
         println!("  {}: {} of {} runs passed", twin.name, summary["passed"], summary["runs"]);
         summary["passed"] == summary["runs"]
@@ -241,7 +246,7 @@ pub fn shrinking(scratch: &Path) -> bool {
         Target { name, scenario, ..Target::default() }
     });
     let targets = Vec::from_iter(zoo().into_iter().chain(threads));
-    let results = side_by_side(scratch, 1, &targets, |folder, target| {
+    let results = side_by_side(scratch, 3, &targets, |folder, target| {
         shrink_and_replay(target, folder, &target.hunt(folder, 1, &["--runs", "500"])?["failures"][0])
     });
     judge_shrunk(&targets, results)

@@ -1,10 +1,12 @@
 //! The user's own policy and watchers: compiled into a program of theirs, or in the scenario's script.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use orchestrator_core::policy::{Allowed, Choice};
 use orchestrator_core::{Action, Event, Glob, Moment, Op, Policy, Rule, Trigger, Watcher};
+use parking_lot::Mutex;
 
 use crate::Scenario;
 use crate::run::Job;
@@ -36,6 +38,8 @@ type Probe = dyn Fn(&str, &Glob) -> bool + Send + Sync;
 #[derive(Clone)]
 pub(crate) struct Hooks {
     pub is_unsynced: Arc<Probe>,
+    /// The time spent in a script, which is not the program's.
+    pub busy: Arc<Mutex<Duration>>,
     /// Ends the run as an error.
     pub complain: Arc<dyn Fn(anyhow::Error) + Send + Sync>,
 }

@@ -1,13 +1,25 @@
 //! Makes a rule match in a run whose ports, file names or messages are not those that it names.
 
+use std::collections::HashSet;
+
 use orchestrator_core::{Class, Course, Kind, Layer, Rule, Trigger};
+
+/// Of rules with kinds of event. Beyond that, rules stay as they are.
+const MOST_COMPARISONS: usize = 2_000_000;
 
 /// Returns whether a rule changed. `other` is a run that lacks what they name. `own`, if it is known, is
 /// the run that they come from.
 pub(crate) fn loosen(rules: &mut [Rule], own: Option<&Course>, other: &Course) -> bool {
-    let mut is_changed = false;
+    let kinds = other.kinds.len() + own.map_or(0, |own| own.kinds.len());
+    if rules.len() * kinds > MOST_COMPARISONS {
+        return false;
+    }
+    let own_classes = own.iter().flat_map(|own| &own.kinds).map(|kind| &kind.class).collect();
+    let (messages, mut is_changed) = (other.kinds.iter().map(|kind| &kind.message).collect(), false);
     for trigger in rules.iter_mut().flat_map(|rule| [&mut rule.when].into_iter().chain(&mut rule.until)) {
-        if let Some(looser) = by_pattern(trigger, own, other).or_else(|| by_position(trigger, own?, other)) {
+        if let Some(looser) =
+            by_pattern(trigger, &own_classes, other).or_else(|| by_position(trigger, own?, other, &messages))
+        {
             (*trigger, is_changed) = (looser, true);
         }
     }
@@ -15,22 +27,22 @@ pub(crate) fn loosen(rules: &mut [Rule], own: Option<&Course>, other: &Course) -
 }
 
 /// Puts `*` for the one word in which the target differs from one that only the other run has.
-fn by_pattern(trigger: &Trigger, own: Option<&Course>, other: &Course) -> Option<Trigger> {
+fn by_pattern(trigger: &Trigger, own: &HashSet<&Class>, other: &Course) -> Option<Trigger> {
     let (target, layer) = (trigger.target.as_ref()?, trigger.op?.layer());
     let class = Trigger { message: None, ..trigger.clone() };
     if !matches!(layer, Layer::Fs | Layer::Net) || other.count(&class) > 0 {
         return None;
     }
     let any_target = Trigger { target: None, ..class };
-    let is_new = |class: &Class| own.is_none_or(|own| own.count(&Trigger::every(class)) == 0);
     let classes = other.kinds.iter().map(|kind| &kind.class).filter(|class| any_target.matches_class(class));
     let pattern =
-        classes.filter(|class| is_new(class)).find_map(|class| blend(target, &class.target, layer))?;
+        classes.filter(|class| !own.contains(class)).find_map(|class| blend(target, &class.target, layer))?;
     let looser = Trigger { target: Some(pattern), ..trigger.clone() };
     // With further matches, `nth` would count other events.
     let mut matched = other.kinds.iter().map(|kind| &kind.class).filter(|class| looser.matches_class(class));
     let first = matched.next()?;
-    (matched.all(|class| class == first) && own.is_none_or(|own| own.count(&looser) == own.count(trigger)))
+    (matched.all(|class| class == first)
+        && own.iter().filter(|class| looser.matches_class(class)).count() <= 1)
         .then_some(looser)
 }
 
@@ -44,18 +56,25 @@ fn blend(one: &str, other: &str, layer: Layer) -> Option<String> {
         .map(|word| word.len())
         .chain(one.matches(is_gap).take(index).map(str::len))
         .sum();
-    // Of a packet's target only the port may differ, and of a path not everything.
-    let may_vary = if layer == Layer::Net { one[..start].ends_with(':') } else { words.len() > 1 };
+    let is_extension = index + 1 == words.len() && one[..start].ends_with('.') && words[index].len() <= 4;
+    // Of a packet's target only the port may differ, and of a path neither all nor its extension.
+    let may_vary =
+        if layer == Layer::Net { one[..start].ends_with(':') } else { words.len() > 1 && !is_extension };
     (may_vary && differing.next().is_none())
         .then(|| [&one[..start], "*", &one[start + words[index].len()..]].concat())
 }
 
 /// Counts all packets of the class, if their messages are mostly different in each run.
-fn by_position(trigger: &Trigger, own: &Course, other: &Course) -> Option<Trigger> {
+fn by_position(
+    trigger: &Trigger,
+    own: &Course,
+    other: &Course,
+    messages: &HashSet<&Option<String>>,
+) -> Option<Trigger> {
     let class = Trigger { message: None, ..trigger.clone() };
     let kinds = || own.kinds.iter().filter(|kind| class.matches_class(&kind.class));
     // Another node may say it there.
-    let is_unknown = |kind: &&Kind| other.kinds.iter().all(|known| known.message != kind.message);
+    let is_unknown = |kind: &&Kind| !messages.contains(&kind.message);
     let is_erratic = trigger.message.is_some()
         && other.count(trigger) == 0
         && other.count(&class) > 0
@@ -75,6 +94,8 @@ mod tests {
             ("db2:7000", "db3:7000", Layer::Net, None),
             ("spool/ä-kqzv.tmp", "spool/ä-mwpa.tmp", Layer::Fs, Some("spool/ä-*.tmp")),
             ("a/b.tmp", "c/d.tmp", Layer::Fs, None),
+            ("data.wal", "data.idx", Layer::Fs, None),
+            ("tmp.kqzvwa", "tmp.mwpabe", Layer::Fs, Some("tmp.*")),
             ("log", "index", Layer::Fs, None),
             ("a.b", "a/c", Layer::Fs, None),
         ];

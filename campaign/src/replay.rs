@@ -24,6 +24,8 @@ pub struct Fidelity {
     /// The fewest and the most rules that took effect in a run.
     pub fired: Option<[usize; 2]>,
     pub divergence: Option<Divergence>,
+    /// The signature of the first failure that was not the file's.
+    pub other_failure: Option<String>,
     /// The nodes that took the leader's part.
     pub stand_ins: BTreeSet<String>,
     /// The rules that had to be made to match more, each with its number.
@@ -55,6 +57,7 @@ pub fn replay(
     for attempt in 1..=runs {
         let mut outcome = runner.perform(&job);
         if attempt == 1 && adapt(&mut job.scenario.rules, &outcome) {
+            ledger.summary.idle_rules.clone_from(&job.scenario.rules);
             outcome = runner.perform(&job);
         }
         ledger.record(&job, true, &outcome)?;
@@ -88,6 +91,9 @@ impl Fidelity {
         self.fired =
             Some(self.fired.map_or([fired; 2], |[fewest, most]| [fewest.min(fired), most.max(fired)]));
         self.stand_ins.extend(stand_in.clone());
+        if outcome.failed() && !recurred {
+            return self.other_failure = self.other_failure.take().or(outcome.signature());
+        }
         match (1..).zip(rules).find(|(_, fired)| !fired.took_effect()) {
             None => self.in_order.add(recurred),
             // A run that fails ends early.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use orchestrator_core::{Action, Detail, Event, Layer, Moment, Op, Policy, Watcher};
@@ -14,8 +15,6 @@ use crate::{Scenario, toml_file};
 
 /// For one call. All events wait meanwhile.
 const MOST_OPERATIONS: u64 = 1_000_000;
-const MOST_ELEMENTS: usize = 1_000_000;
-const LONGEST_TEXT: usize = 16 << 20;
 const DEEPEST: usize = 64;
 /// Each with its number of parameters.
 const START: (&str, usize) = ("start", 0);
@@ -51,8 +50,8 @@ impl Script {
         let Some(path) = &scenario.script else { return Ok(None) };
         let (name, text) = (path.display().to_string(), toml_file::read_text(&scenario.folder.join(path))?);
         let mut engine = Engine::new();
-        engine.set_max_operations(MOST_OPERATIONS).set_max_string_size(LONGEST_TEXT);
-        engine.set_max_array_size(MOST_ELEMENTS).set_max_map_size(MOST_ELEMENTS);
+        // With a limit on sizes, Rhai would measure a whole list at each push.
+        engine.set_max_operations(MOST_OPERATIONS);
         engine.set_max_call_levels(DEEPEST).set_max_expr_depths(DEEPEST, DEEPEST);
         // Or a misspelt field would be no error, and a watcher would never object.
         engine.set_fail_on_invalid_map_property(true).set_strict_variables(true).disable_symbol("sleep");
@@ -132,8 +131,10 @@ impl State {
     }
 
     fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
-        self.hooks.as_ref()?;
-        work(self).map_err(|error| self.hooks.take().map(|hooks| (hooks.complain)(error))).ok()
+        let (began, busy) = (Instant::now(), Arc::clone(&self.hooks.as_ref()?.busy));
+        let result = work(self);
+        *busy.lock() += began.elapsed();
+        result.map_err(|error| self.hooks.take().map(|hooks| (hooks.complain)(error))).ok()
     }
 }
 

@@ -82,7 +82,11 @@ pub fn search(
     }
     let exhausted = campaign.is_exhausted() && !interrupt.is_raised();
     let (ledger, (_, agenda)) = (campaign.ledger.into_inner(), campaign.agenda.into_inner());
-    agenda.and_then(Agenda::into_memory).iter().try_for_each(|memory| ledger.remember(memory))?;
+    if let Some(memory) = agenda.and_then(Agenda::into_memory)
+        && let Err(error) = ledger.remember(&memory, options.recalls)
+    {
+        observer.notice(&format!("the next campaign will not know what this one learnt: {error:#}"), None);
+    }
     Ok(Summary { exhausted, ..ledger.close() })
 }
 

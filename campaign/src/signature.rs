@@ -20,10 +20,14 @@ static CAUSE: LazyLock<Regex> = LazyLock::new(|| {
 static VARYING: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r#"(?x) (?<source> \w+ \. (?: rs|go|c|cc|cpp|h|py|java ) : \d+ )
-            | "[^"]*" | `[^`]*` | \B'[^']*'\B | \[ .* \] | \{ .* \} | /tmp/\S*
+            | "[^"]*" | `[^`]*` | \B'[^']*'\B | [\[{] (?: [^\[\]{}]* [\d,] [^\[\]{}]* )? [\]}] | /tmp/\S*
             | -? \w* \d [\w.]* (?: \x20? (?: [µnm]?s ) \b )? | \b (?: [[:alpha:]] | Some | None | nil | null | true | false ) \b"#,
     )
 });
+/// What a line of JSON or logfmt has to say.
+static SAID: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r#"\b(?:msg|message|error)"?(?::\x20?|=)"((?:[^"\\]|\\.)+)""#));
+static NUMBERS: LazyLock<Regex> = LazyLock::new(|| pattern(r"\d+"));
 static LISTS: LazyLock<Regex> = LazyLock::new(|| pattern(r"\(*#(?:(?:\W| and )*#)*\)*"));
 
 fn pattern(text: &str) -> Regex {
@@ -44,15 +48,26 @@ pub(crate) fn signature(reason: &str, log: &str) -> String {
     // Whether a node died after a kill or after a power cut is nmz's doing.
     let reason = reason.split(" after a ").next().unwrap_or(reason);
     let cause = cause.map(str::trim).filter(|cause| !reason.contains(cause));
-    let text = cause.map_or(masked(reason), |cause| format!("{}: {}", masked(reason), masked(cause)));
+    // A workload and its check often share their assertions.
+    let is_step = reason.starts_with("workload exited") || reason.starts_with("check exited");
+    let text = Vec::from_iter(
+        [Some(reason).filter(|_| !is_step || cause.is_none()), cause].into_iter().flatten().map(masked),
+    )
+    .join(": ");
     text.chars().filter(|c| !c.is_control()).take(LONGEST).collect()
 }
 
-fn masked(line: &str) -> String {
+fn masked(whole: &str) -> String {
+    let line = SAID.captures(whole).and_then(|said| said.get(1)).map_or(whole, |said| said.as_str());
     let line = VARYING.replace_all(line, |found: &Captures| {
         found.name("source").map_or("#", |kept| kept.as_str()).to_owned()
     });
-    LISTS.replace_all(&line, "#").into_owned()
+    if line.contains(char::is_alphabetic) {
+        LISTS.replace_all(&line, "#")
+    } else {
+        NUMBERS.replace_all(whole, "#")
+    }
+    .into_owned()
 }
 
 #[cfg(test)]
@@ -71,9 +86,20 @@ mod tests {
                 ("check exited 1", "key a: wrote [1, 2] but db1 has Some(3) after 12 ms\n\n".to_owned()),
                 ("check exited 1", "starting\nkey b: wrote [7] but db3 has None after 1.5 s".to_owned()),
             ],
-            vec![("check exited 1", "lost 3, 4 and 9".to_owned()), ("check exited 1", "lost 1".to_owned())],
+            vec![
+                ("check exited 1", "lost 3, 4 and 9".to_owned()),
+                ("workload exited 2", "lost 1".to_owned()),
+            ],
             vec![("workload exited 101", panic(10, 1)), ("workload exited 101", panic(10, 22))],
             vec![("workload exited 101", panic(11, 1))],
+            vec![("check exited 1", "[ERROR] lost a write [db1]".to_owned())],
+            vec![("check exited 1", "[ERROR] bad checksum [db1]".to_owned())],
+            vec![
+                ("check exited 1", r#"{"ts":1.5,"level":"fatal","msg":"corrupt wal"}"#.to_owned()),
+                ("check exited 1", r#"ts=7 level=fatal msg="corrupt wal""#.to_owned()),
+            ],
+            vec![("check exited 1", r#"{"code":3,"why":"full"}"#.to_owned())],
+            vec![("check exited 1", r#"{"code":3,"why":"gone"}"#.to_owned())],
             vec![
                 ("db1 exited 2 after a kill", "panic: old\n[nmz: restarted]\ncannot read \"x\"".to_owned()),
                 ("db2 exited 2 after a power cut", "cannot read \"yy\"".to_owned()),

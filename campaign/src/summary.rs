@@ -145,11 +145,15 @@ impl<'a> Ledger<'a> {
 
     pub fn recall(&self) -> Result<Memory> {
         let memory = self.store.recall(&self.scenario)?.map(|text| serde_json::from_str(&text)).transpose();
-        let advice = "cannot read what earlier campaigns learnt; pass --seed to start afresh";
+        let advice = "cannot read what earlier campaigns learnt; pass --seed to do without";
         Ok(memory.context(advice)?.unwrap_or_default())
     }
 
-    pub fn remember(&self, memory: &Memory) -> Result<()> {
+    /// What did not build on the stored memory does not replace it.
+    pub fn remember(&self, memory: &Memory, has_recalled: bool) -> Result<()> {
+        if !has_recalled && self.store.recall(&self.scenario)?.is_some() {
+            return Ok(());
+        }
         self.store.remember(&self.scenario, &serde_json::to_string(memory)?)
     }
 

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::course::receiver;
@@ -13,8 +14,12 @@ use crate::{Glob, Kind, Op, Rule};
 
 /// How many times as often as another node a leader sends its message.
 const CLEAR_LEAD: f64 = 1.5;
+/// And by how many messages, unless it is the only one.
+const LEAST_MARGIN: u64 = 4;
+/// A message that some sibling never sends is a safer sign than being busy.
+const EXCLUSIVE_WORTH: f64 = 10.0;
 /// At this many disturbances a leader is looked for.
-const MOST_LOOKS: u32 = 16;
+const MOST_LOOKS: u32 = 64;
 /// Beyond this many copies of rules, they are matched by their own names only.
 const MOST_COPIES: usize = 100_000;
 const ANY_MESSAGE: &str = "*";
@@ -26,6 +31,9 @@ pub struct Leader {
     pub sends: Glob,
 }
 
+/// An index of the siblings, and a message.
+type Mark = (usize, String);
+
 #[derive(Default)]
 pub(crate) struct Casting {
     /// The nodes of each entry that has several.
@@ -33,8 +41,8 @@ pub(crate) struct Casting {
     /// The leader that the rules name, and whom each copy takes for it. The first copy is as written.
     given: Option<(Leader, Vec<String>)>,
     chosen: Option<usize>,
-    /// Who seemed to lead when this run was first disturbed, the clearest first.
-    observed: Vec<Leader>,
+    /// Which sibling led with each message at the first disturbance after it was sent.
+    first_sight: BTreeMap<Mark, Option<usize>>,
     looks: u32,
 }
 
@@ -95,51 +103,48 @@ impl Casting {
 
     /// Call it whenever the run is disturbed.
     pub fn look(&mut self, kinds: &[Kind]) {
-        if self.observed.is_empty() && self.looks < MOST_LOOKS {
+        if self.looks < MOST_LOOKS {
             self.looks += 1;
-            self.observed = self.leaders(kinds);
+            for (mark, counts) in self.tallies(kinds) {
+                self.first_sight.entry(mark).or_insert_with(|| clear_leader(&counts));
+            }
         }
     }
 
-    /// To have been the first with a message that all send in the end is not to lead.
+    /// A replay chooses at the first disturbance after a message has been sent, so the leader must be clear by
+    /// then. And to have been first with a message that all send in the end is not to lead.
     pub fn leader(&self, kinds: &[Kind]) -> Option<Leader> {
-        let has_follower = |leader: &Leader| {
-            self.siblings.iter().any(|nodes| {
-                let counts = sends(kinds, nodes, &leader.sends);
-                let own = nodes.iter().position(|node| *node == leader.node).map(|index| counts[index]);
-                own.is_some_and(|own| counts.iter().any(|count| leads(own, *count)))
-            })
+        let candidate = |(mark, counts): (Mark, Vec<u64>)| {
+            let node = self.first_sight.get(&mark).copied().unwrap_or_else(|| clear_leader(&counts))?;
+            let (own, least) = (counts[node], *counts.iter().min()?);
+            let leader = Leader { node: self.siblings[mark.0][node].clone(), sends: mark.1.into() };
+            let rank = (own - least) as f64 * if least == 0 { EXCLUSIVE_WORTH } else { 1.0 };
+            leads(own, least).then_some((rank, leader))
         };
-        if self.looks == 0 { self.leaders(kinds) } else { self.observed.clone() }
-            .into_iter()
-            .find(has_follower)
+        let candidates = self.tallies(kinds).into_iter().filter_map(candidate);
+        candidates.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, leader)| leader)
     }
 
-    fn leaders(&self, kinds: &[Kind]) -> Vec<Leader> {
-        let mut found = Vec::new();
-        for nodes in &self.siblings {
-            let mut by_message = BTreeMap::<&str, Vec<u64>>::new();
+    /// How often each sibling has sent each message.
+    fn tallies(&self, kinds: &[Kind]) -> BTreeMap<Mark, Vec<u64>> {
+        let mut tallies = BTreeMap::new();
+        for (group, nodes) in self.siblings.iter().enumerate() {
             for (sender, kind) in among(kinds, nodes) {
                 for message in kind.message.as_deref().into_iter().chain([ANY_MESSAGE]) {
-                    by_message.entry(message).or_insert_with(|| vec![0; nodes.len()])[sender] += kind.count;
-                }
-            }
-            for (message, counts) in by_message {
-                let mut ranking = Vec::from_iter(counts.into_iter().zip(nodes));
-                ranking.sort();
-                if let [.., (second, _), (first, node)] = ranking[..]
-                    && leads(first, second)
-                {
-                    found.push((
-                        first - second,
-                        Leader { node: node.clone(), sends: message.to_owned().into() },
-                    ));
+                    tallies.entry((group, message.to_owned())).or_insert_with(|| vec![0; nodes.len()])
+                        [sender] += kind.count;
                 }
             }
         }
-        found.sort_by_key(|(lead, _)| *lead);
-        found.into_iter().rev().map(|(_, leader)| leader).collect()
+        tallies
     }
+}
+
+fn clear_leader(counts: &[u64]) -> Option<usize> {
+    let mut ranking = Vec::from_iter(counts.iter().copied().zip(0..));
+    ranking.sort();
+    let [.., (second, _), (first, node)] = ranking[..] else { return None };
+    (leads(first, second) && (second == 0 || first - second >= LEAST_MARGIN)).then_some(node)
 }
 
 fn leads(count: u64, other: u64) -> bool {
@@ -147,8 +152,9 @@ fn leads(count: u64, other: u64) -> bool {
 }
 
 /// What `nodes` sent to each other, with the index of the sender.
-fn among<'a>(kinds: &'a [Kind], nodes: &[String]) -> impl Iterator<Item = (usize, &'a Kind)> {
-    let index = |name: &str| nodes.iter().position(|node| node == name);
+fn among<'a>(kinds: &'a [Kind], nodes: &'a [String]) -> impl Iterator<Item = (usize, &'a Kind)> {
+    let places: FxHashMap<&str, usize> = nodes.iter().map(String::as_str).zip(0..).collect();
+    let index = move |name: &str| places.get(name).copied();
     let sent = kinds.iter().filter(|kind| kind.class.op == Op::Send);
     sent.filter_map(move |kind| {
         Some((index(receiver(&kind.class.target)).and(index(&kind.class.node))?, kind))

@@ -19,7 +19,7 @@ pub struct Report {
     pub decisions: Vec<Fired>,
     /// Empty unless it was recording.
     pub course: Course,
-    /// Who led when the run was first disturbed, or else at its end.
+    /// Who led, if a node clearly did.
     pub leader: Option<Leader>,
     /// Who took the part of the leader that the given rules name. `rules` has this name.
     pub stand_in: Option<String>,

@@ -257,17 +257,27 @@ impl Rulebook {
         self.entries.iter().map(|entry| &entry.rule)
     }
 
-    /// Sums up the `copies` of each rule, under the names of the `chosen` one.
+    /// The same rule in each of so many copies.
+    fn copies_of(&self, index: usize, copies: usize) -> impl Iterator<Item = &Entry> {
+        let length = self.entries.len() / copies;
+        self.entries[index % length..].iter().step_by(length)
+    }
+
+    /// Whether it is about one event, and has had that in any copy.
+    pub fn is_spent(&self, index: usize, copies: usize) -> bool {
+        self.rule(index).when.is_single() && self.copies_of(index, copies).any(|entry| entry.fired > 0)
+    }
+
+    /// Each rule as it fired, or else as the `chosen` copy has it.
     pub fn fired(&self, copies: usize, chosen: usize) -> Vec<Fired> {
         let length = self.entries.len() / copies;
         let fired = |index: usize| {
-            let all = || self.entries[index..].iter().step_by(length);
-            Fired {
-                rule: self.rule(chosen * length + index).clone(),
-                times: all().map(|entry| entry.fired).sum(),
-                was_awaited: all().any(|entry| entry.was_awaited),
-                at: all().filter_map(|entry| entry.first_fired).min().unwrap_or_default().as_micros() as u64,
-            }
+            let busiest =
+                self.copies_of(index, copies).max_by_key(|entry| entry.fired).filter(|entry| entry.fired > 0);
+            let Entry { rule, fired, first_fired, was_awaited, .. } =
+                busiest.unwrap_or(&self.entries[chosen * length + index]);
+            let at = first_fired.unwrap_or_default().as_micros() as u64;
+            Fired { rule: rule.clone(), times: *fired, was_awaited: *was_awaited, at }
         };
         (0..length).map(fired).collect()
     }

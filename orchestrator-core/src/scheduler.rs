@@ -378,7 +378,11 @@ impl Scheduler {
         for &index in due.iter().filter(|due| *due / length == copy) {
             let rule = self.rulebook.rule(index);
             match ruling.map(|first| &self.rulebook.rule(first).action) {
-                _ if self.rulebook.waits_in_vain(index) => continue,
+                _ if self.rulebook.waits_in_vain(index)
+                    || self.rulebook.is_spent(index, self.casting.copies()) =>
+                {
+                    continue;
+                }
                 _ if !rule.action.decides() => {}
                 None => ruling = Some(index),
                 Some(first) if rule.action.strikes() && !rule.when.done && *first != Action::Accept => {

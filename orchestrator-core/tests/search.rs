@@ -74,6 +74,16 @@ fn rules_follow_whichever_node_leads() {
 }
 
 #[test]
+fn a_rule_that_fired_before_there_was_a_leader_does_not_fire_again() {
+    let leader = Some(Leader { node: "db1".into(), sends: "BEAT".to_owned().into() });
+    let rule = "when = { node = 'db1', to = 'client', nth = 1 }; do.hold = '1s'";
+    let mut scheduler = scheduler(Choice::Dumb, 0, &[rule], leader);
+    let events = [say("db1", "client", "ok"), say("db2", "db3", "BEAT"), say("db2", "client", "ok")];
+    assert_eq!(events.map(|event| is_held(&mut scheduler, event)), [true, false, false]);
+    assert!(scheduler.report().rules[0].rule.to_string().starts_with("hold db1's"));
+}
+
+#[test]
 fn to_be_first_with_what_all_send_is_not_to_lead() {
     let mut scheduler =
         scheduler(Choice::Dumb, 0, &["when = { op = 'send', nth = 1 }; do.hold = '1s'"], None);

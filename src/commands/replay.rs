@@ -86,6 +86,10 @@ pub fn shrink(Shrink { failure, output, runs, time, jobs, common }: Shrink) -> R
     let options = Shrinking { output, runs: runs.get(), time, jobs: jobs.map(|jobs| jobs.get().into()) };
     let (shrunk, is_interrupted) =
         conduct(None, |interrupt, progress| campaign::shrink(&scenario, &options, interrupt, progress))?;
+    let Some(shrunk) = shrunk else {
+        log::info!("interrupted before any rule was removed, so nothing was written");
+        return Ok(INTERRUPTED);
+    };
     let text = replays::describe_shrunk(&shrunk, &scenario, &options.output)?;
     common.print(&text, replays::shrunk_json(&shrunk, &options.output), false)?;
     Ok(if is_interrupted { INTERRUPTED } else { 0 })

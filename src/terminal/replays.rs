@@ -12,7 +12,15 @@ use serde_json::{Value, json};
 use super::{command, quote};
 
 pub fn describe_fidelity(text: &mut String, fidelity: &Fidelity, scenario: &Scenario) -> fmt::Result {
-    let Fidelity { rate, in_order, fired: Some([fewest, most]), divergence, stand_ins, loosened } = fidelity
+    let Fidelity {
+        rate,
+        in_order,
+        fired: Some([fewest, most]),
+        divergence,
+        other_failure,
+        stand_ins,
+        loosened,
+    } = fidelity
     else {
         return Ok(());
     };
@@ -31,9 +39,15 @@ pub fn describe_fidelity(text: &mut String, fidelity: &Fidelity, scenario: &Scen
         writeln!(text, "the {} run first diverged at rule {number} ({rule}): {cause}", ordinal(*attempt))?;
     }
     writeln!(text, "the failure came back in {} of {}: {rate}", rate.failed, count(rate.runs, "run"))?;
+    if let Some((other, wanted)) = other_failure.as_ref().zip(scenario.signature.as_ref()) {
+        return writeln!(text, "it failed differently: `{other}`, where the file has `{wanted}`");
+    }
     match in_order.runs {
         _ if rate.failed > 0 || scenario.rules.is_empty() => Ok(()),
         0 => writeln!(text, "the order no longer happens, so these runs do not show that the bug is fixed"),
+        _ if !loosened.is_empty() => {
+            writeln!(text, "the bug did not happen, but a loosened rule may have met another event")
+        }
         runs => writeln!(text, "the order happened in {}, and the bug did not", count(runs, "run")),
     }
 }

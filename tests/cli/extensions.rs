@@ -41,6 +41,18 @@ fn a_watcher_keeps_state_and_fails_a_disturbed_run_that_then_replays() {
 }
 
 #[test]
+fn a_watcher_sees_the_last_line_of_a_long_output_and_may_keep_them_all() {
+    let lab = Lab::new();
+    let script = r#"fn start() { this.all = []; }
+        fn watch(event) { this.all.push(event); if event.text == "BAD" { fail("saw it"); } }"#;
+    lab.write("own.rhai", script);
+    lab.sh("nmz run --timeout 5s --script own.rhai -- sh -c 'seq 5000; echo BAD'")
+        .exits(2)
+        .says("failed 5 undisturbed runs")
+        .says("saw it");
+}
+
+#[test]
 fn a_script_that_goes_wrong_is_an_error_with_its_line() {
     let cases = [
         ("fn watch(event) {\n\n  loop {}\n}", "own.rhai, line 3: `watch` was still running"),

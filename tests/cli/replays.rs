@@ -78,6 +78,18 @@ fn shrinking_says_so_if_no_rule_is_needed_or_nothing_fails() {
 }
 
 #[test]
+fn another_failure_is_neither_shrunk_nor_taken_for_a_fix() {
+    let lab = Lab::new();
+    failure(&lab, "mkdir $TMPDIR/a; echo no such test; exit 1", &[rule("a", "{ hold = '1ms' }")]);
+    let text = format!("signature = 'a write is gone'\n{}", lab.read("failure.toml"));
+    lab.write("failure.toml", &text);
+    lab.sh("nmz shrink failure.toml -o failure.toml").exits(2).says("it failed as `no such test` instead");
+    assert_eq!(lab.read("failure.toml"), text);
+    let replay = lab.sh("nmz replay failure.toml").exits(1).says("it failed differently: `no such test`");
+    assert!(!replay.out.contains("the bug did not"));
+}
+
+#[test]
 fn replay_finds_a_file_whose_name_has_changed() {
     let lab = Lab::new();
     failure(&lab, "mkdir $TMPDIR/spool-other.d", &[rule("spool-first.d", "'io-error'")]);

@@ -74,5 +74,5 @@ fn forty_failures_read_as_two_bugs() {
     );
     let ended = lab.sh("nmz run -j 1 --runs 41 --keep-going --json --seed 1 -- sh test").exits(1);
     assert_eq!(ended.json()["bugs"], 2);
-    ended.says("40 failures read as 2 bugs").says(": workload exited #: key # was lost after #");
+    ended.says("40 failures read as 2 bugs").says(": key # was lost after #");
 }

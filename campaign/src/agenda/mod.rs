@@ -14,7 +14,7 @@ use crate::run::{Job, Outcome};
 use crate::{Options, Scenario};
 
 pub struct Agenda {
-    /// `None` for the policy `dumb`.
+    /// `None` for the policies `dumb` and `custom`.
     planner: Option<Box<dyn Planning>>,
     /// How many rules the scenario has of its own.
     given: usize,
@@ -58,7 +58,7 @@ impl Agenda {
         let outages =
             OutagePlanner::new(&first.report.classes, first.workload_length, cast, &scenario.faults);
         let planner: Option<Box<dyn Planning>> = match options.policy {
-            Choice::Dumb => None,
+            Choice::Dumb | Choice::Custom => None,
             Choice::Auto => Some(Box::new(Auto::new(scenario, options, first, outages, &mut memory)?)),
             policy => Some(Box::new(Unaimed::new(scenario, policy, first, outages, &memory))),
         };

@@ -2,7 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Log;
 
@@ -10,9 +16,33 @@ use super::Log;
 const LARGEST_LOG: usize = 16 << 20;
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: u64 = 64 << 10;
+/// A node may print without a pause.
+const LONGEST_CATCHING_UP: Duration = Duration::from_secs(10);
+
+/// The reading end, which knows whether all that was read has been passed on.
+struct Pipe {
+    end: PipeReader,
+    is_waiting: AtomicBool,
+}
+
+impl Pipe {
+    fn has_bytes(&self, timeout: PollTimeout) -> bool {
+        poll(&mut [PollFd::new(self.end.as_fd(), PollFlags::POLLIN)], timeout) != Ok(0)
+    }
+}
+
+impl Read for &Pipe {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.is_waiting.store(true, Ordering::SeqCst);
+        self.has_bytes(PollTimeout::NONE);
+        self.is_waiting.store(false, Ordering::SeqCst);
+        (&self.end).read(buffer)
+    }
+}
 
 pub struct Output {
     pub name: String,
+    pipe: Arc<Pipe>,
     writer: PipeWriter,
     reader: JoinHandle<String>,
 }
@@ -20,16 +50,28 @@ pub struct Output {
 impl Output {
     /// The log starts with `earlier`.
     pub fn new(name: &str, earlier: String, on_line: impl FnMut(&str) + Send + 'static) -> io::Result<Self> {
-        let (pipe, writer) = io::pipe()?;
+        let (end, writer) = io::pipe()?;
+        let pipe = Arc::new(Pipe { end, is_waiting: AtomicBool::new(false) });
         Ok(Self {
             name: name.to_owned(),
+            pipe: Arc::clone(&pipe),
             writer,
-            reader: thread::spawn(move || collect(pipe, earlier, on_line)),
+            reader: thread::spawn(move || collect(&pipe, earlier, on_line)),
         })
     }
 
     pub fn writer(&self) -> io::Result<PipeWriter> {
         self.writer.try_clone()
+    }
+
+    /// Waits until the lines that have been printed so far have been passed on.
+    pub fn catch_up(&self) {
+        let limit = Instant::now() + LONGEST_CATCHING_UP;
+        while (self.pipe.has_bytes(PollTimeout::ZERO) || !self.pipe.is_waiting.load(Ordering::SeqCst))
+            && Instant::now() < limit
+        {
+            thread::yield_now();
+        }
     }
 
     /// Waits until every process that writes to it has ended.
@@ -39,7 +81,7 @@ impl Output {
     }
 }
 
-fn collect(pipe: PipeReader, earlier: String, mut on_line: impl FnMut(&str)) -> String {
+fn collect(pipe: &Pipe, earlier: String, mut on_line: impl FnMut(&str)) -> String {
     let (mut reader, mut line) = (BufReader::with_capacity(LONGEST_LINE as usize, pipe), Vec::new());
     let (mut kept, mut left_out) = (VecDeque::from(earlier.into_bytes()), 0);
     while (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {

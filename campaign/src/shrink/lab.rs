@@ -1,6 +1,6 @@
 //! Makes the runs that shrinking asks for. They are not kept in the store.
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 use std::thread;
 use std::time::Instant;
 
@@ -20,9 +20,7 @@ use crate::{Log, Observer, Scenario};
 const MOST_JOBS: usize = 4;
 const MOST_ERRORS: u64 = 5;
 /// The failure has this many runs to come back.
-const PATIENCE: usize = 40;
-/// Another signature takes the place of the file's if it has come this often by then.
-const CONVINCING: usize = 10;
+const PATIENCE: u64 = 40;
 
 pub struct Lab<'a> {
     scenario: Scenario,
@@ -52,35 +50,34 @@ impl<'a> Lab<'a> {
         Self { scenario, runner, observer, jobs, deadline, errors: 0, signature, runs: 0, last_failure: None }
     }
 
-    /// Runs the plan until its failure comes back, and returns it as it matches here.
-    pub fn acquaint(&mut self, mut plan: Plan) -> Result<Plan> {
-        let (mut others, mut made) = (HashMap::<String, usize>::new(), 0);
-        while made < PATIENCE && !self.is_late() {
+    /// Runs the plan until its failure comes back, and returns it as it matches here. `None` if interrupted.
+    pub fn acquaint(&mut self, mut plan: Plan) -> Result<Option<Plan>> {
+        let (mut seen, mut made) = (BTreeSet::new(), 0);
+        while made < PATIENCE {
+            if self.is_interrupted() {
+                return Ok(None);
+            }
             for outcome in self.batch(&plan, "replaying")? {
                 self.jobs.get_or_insert(jobs_that_fit(&outcome).min(MOST_JOBS));
                 if made == 0 {
                     adapt(&mut plan.rules, &outcome);
                 }
                 made += 1;
-                let Some(signature) = outcome.signature() else { continue };
-                let times = others.entry(signature.clone()).or_default();
-                *times += 1;
                 // One failure by itself may be of a flakiness that has nothing to do with the rules.
-                let wanted = if self.signature.is_some() { CONVINCING } else { 2 };
-                if *times >= wanted
-                    && let Some(old) = self.signature.replace(signature.clone())
-                {
-                    self.observer.notice(&format!("it now fails as `{signature}`, and not as `{old}`"), None);
-                }
+                let repeated = outcome.signature().and_then(|signature| seen.replace(signature));
+                self.signature = self.signature.take().or(repeated);
                 if self.judge(outcome).recurred {
-                    return Ok(plan);
+                    return Ok(Some(plan));
                 }
             }
         }
-        bail!(
-            "the failure did not come back in {}; `nmz replay` tells where they diverge",
-            count(made as u64, "run")
-        )
+        let advice = match seen.first().filter(|_| self.signature.is_some()) {
+            Some(other) => {
+                format!("it failed as `{other}` instead. To shrink that, delete the file's `signature`")
+            }
+            None => "`nmz replay` tells where they diverge".to_owned(),
+        };
+        bail!("the failure did not come back in {}; {advice}", count(made, "run"))
     }
 
     /// Leaves out runs that were cancelled or could not be judged.
@@ -92,13 +89,15 @@ impl<'a> Lab<'a> {
             runs.into_iter().map(|run| run.join().expect("a run's thread panicked")).collect()
         });
         for outcome in &outcomes {
-            if let Some(Verdict::Error(reason)) = &outcome.verdict {
-                self.errors += 1;
-                ensure!(
-                    self.errors < MOST_ERRORS,
-                    "{MOST_ERRORS} runs could not be judged. The last: {reason}"
-                );
-            }
+            let Some(Verdict::Error(reason)) = &outcome.verdict else {
+                self.errors = 0;
+                continue;
+            };
+            self.errors += 1;
+            ensure!(
+                self.errors < MOST_ERRORS,
+                "{MOST_ERRORS} runs in a row could not be judged. The last: {reason}"
+            );
         }
         outcomes.retain(|outcome| outcome.failed() || outcome.verdict == Some(Verdict::Passed));
         self.runs += outcomes.len() as u64;

@@ -40,12 +40,13 @@ pub struct Shrunk {
     pub elapsed: Duration,
 }
 
+/// `None` if it was interrupted before it had removed a rule. Nothing is written then.
 pub fn shrink(
     scenario: &Scenario,
     options: &Shrinking,
     interrupt: &Interrupt,
     observer: &dyn Observer,
-) -> Result<Shrunk> {
+) -> Result<Option<Shrunk>> {
     let (started, admitted, runner) = (Instant::now(), admit(scenario)?, Runner::new(interrupt));
     ensure!(!scenario.rules.is_empty(), "there is nothing to shrink: this has no rules");
     let home = std::path::absolute(&options.output)?.with_file_name("").canonicalize();
@@ -54,16 +55,17 @@ pub fn shrink(
     build(scenario, scenario.seed.unwrap_or(0), &runner)?;
 
     let mut lab = Lab::new(admitted, &runner, observer, options.jobs, started + options.time);
-    let plan = lab.acquaint(scenario.plan())?;
+    let Some(plan) = lab.acquaint(scenario.plan())? else { return Ok(None) };
     let result = Shrinker::run(&mut lab, plan, options.runs)?;
+    let is_worthless = interrupt.is_raised() && result.plan.rules.len() == scenario.rules.len();
+    let Some((reason, witness)) = lab.last_failure.filter(|_| !is_worthless) else { return Ok(None) };
 
-    let (reason, witness) = lab.last_failure.context("interrupted before the failure had come back")?;
     let leader = result.plan.leader.as_ref().map(|leader| leader.node.clone());
     let mut shrunk = scenario.following(result.plan);
     (shrunk.signature, shrunk.folder) = (lab.signature, relative(&scenario.folder, &home));
     std::fs::write(&options.output, shrunk.to_failure_file(&reason)?)
         .with_context(|| format!("cannot write {}", options.output.display()))?;
-    Ok(Shrunk {
+    Ok(Some(Shrunk {
         leader: leader.filter(|node| shrunk.rules.iter().any(|rule| rule.to_string().contains(node))),
         rules: shrunk.rules,
         with_rules: result.with_rules,
@@ -73,7 +75,7 @@ pub fn shrink(
         witness,
         runs: lab.runs,
         elapsed: started.elapsed(),
-    })
+    }))
 }
 
 /// Where one of them holds the other, they are likely to be checked out together.

@@ -24,6 +24,11 @@ const DEPENDABLE: f64 = 0.95;
 const MOST_STRENGTHENINGS: usize = 4;
 /// How much more often a plan must fail to be worth more rules.
 const PRICE_OF_RULES: f64 = 0.25;
+/// Below this rate, to tell a slight loss from none would take too many runs.
+const WORTH_SIMPLIFYING: f64 = 0.8;
+/// If it fails this often by itself, the rules are needed only if they add that much.
+const OFTEN: f64 = 0.25;
+const CLEAR_GAIN: f64 = 0.3;
 /// A test that is undecided after this many runs has failed.
 const LONGEST_TEST: u64 = 120;
 /// Of more rules, none is worth rewording.
@@ -75,10 +80,16 @@ impl<'a, T: Trials> Shrinker<'a, T> {
         let mut shrinker = Self { trials, best, trail: Vec::new(), without: Rate::default() };
         shrinker.estimate()?;
         let bare = Plan { rules: Vec::new(), leader: None, ..plan };
-        shrinker.without = shrinker.sample(bare, "without rules", |rate| rate.runs >= runs)?.rate;
+        shrinker.without = shrinker.sample(bare.clone(), "without rules", |rate| rate.runs >= runs)?.rate;
 
+        if shrinker.without.share() >= OFTEN
+            && shrinker.confirm(2 * runs)?.share() < shrinker.without.share() + CLEAR_GAIN
+        {
+            let Self { without, trials, .. } = shrinker;
+            let plan = if trials.is_interrupted() { shrinker.best.plan } else { bare };
+            return Ok(Reached { plan, with_rules: without, without, is_cut_short: false });
+        }
         shrinker.reduce()?;
-        shrinker.simplify()?;
         let mut with_rules = shrinker.confirm(runs)?;
         for _ in 0..MOST_STRENGTHENINGS {
             let before = shrinker.best.clone();
@@ -86,14 +97,18 @@ impl<'a, T: Trials> Shrinker<'a, T> {
                 break;
             }
             let is_longer = shrinker.best.plan.rules.len() > before.plan.rules.len();
-            let (confirmed, price) = (shrinker.confirm(runs)?, if is_longer { PRICE_OF_RULES } else { 0.0 });
-            if confirmed.share() > with_rules.share() + price {
-                with_rules = confirmed;
-            } else {
-                shrinker.best = before;
-            }
+            with_rules = shrinker.keep_if_confirmed(
+                before,
+                with_rules,
+                if is_longer { PRICE_OF_RULES } else { 0.0 },
+            )?;
         }
-        let Self { trials, best: Tested { plan, .. }, without, .. } = shrinker;
+        let before = shrinker.best.clone();
+        if with_rules.share() >= WORTH_SIMPLIFYING && shrinker.simplify()? {
+            with_rules = shrinker.keep_if_confirmed(before, with_rules, 0.0)?;
+        }
+        let Self { trials, best: Tested { plan, rate, .. }, without, .. } = shrinker;
+        let with_rules = if with_rules.runs == 0 { rate } else { with_rules };
         Ok(Reached { plan, with_rules, without, is_cut_short: trials.is_late() })
     }
 
@@ -121,6 +136,16 @@ impl<'a, T: Trials> Shrinker<'a, T> {
             }
         }
         Ok(false)
+    }
+
+    /// Goes back to the plan `before` unless fresh runs beat its `rate` by `margin`. Returns the rate of the one kept.
+    fn keep_if_confirmed(&mut self, before: Tested, rate: Rate, margin: f64) -> Result<Rate> {
+        let confirmed = self.confirm(rate.runs)?;
+        if confirmed.runs >= rate.runs && confirmed.share() >= rate.share() + margin {
+            return Ok(confirmed);
+        }
+        self.best = before;
+        Ok(rate)
     }
 
     fn estimate(&mut self) -> Result<()> {
@@ -232,7 +257,8 @@ impl<'a, T: Trials> Shrinker<'a, T> {
     }
 
     /// Drops the details of faults that do not matter, and says of holds what they wait for.
-    fn simplify(&mut self) -> Result<()> {
+    fn simplify(&mut self) -> Result<bool> {
+        let changes = self.trail.len();
         for index in 0..Some(self.best.plan.rules.len()).filter(|rules| *rules <= FEW_RULES).unwrap_or(0) {
             for simplify in variants::SIMPLIFICATIONS {
                 if let Some(simpler) =
@@ -243,7 +269,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
             }
             self.find_overtaker(index)?;
         }
-        Ok(())
+        Ok(self.trail.len() > changes)
     }
 
     /// Finds by bisection the first event that has to happen while this rule holds its own.
@@ -277,9 +303,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
     fn strengthen(&mut self) -> Result<bool> {
         let share = self.best.rate.share().clamp(0.05, 0.85);
         let rates = [share, (share * 3.0).min((3.0 + share) / 4.0)];
-        let earlier = self.trail.iter().rev().take(3).cloned();
-        let (mut plans, longer): (Vec<_>, Vec<_>) =
-            earlier.partition(|plan| plan.rules.len() == self.best.plan.rules.len());
+        let mut plans = Vec::new();
         for (index, rule) in self.best.plan.rules.iter().enumerate().take(FEW_RULES) {
             let fired = self.best.report.rules.get(index).map_or(rule, |fired| &fired.rule);
             let position = self.best.report.course.find(&fired.when).map(|beat| beat.position);
@@ -288,7 +312,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
             );
         }
         plans.extend(self.best.plan.leader.as_ref().map(|_| Plan { leader: None, ..self.best.plan.clone() }));
-        plans.extend(longer);
+        plans.extend(self.trail.iter().rev().take(3).cloned());
         for plan in plans {
             if self.attempt(plan, rates)? {
                 return Ok(true);
@@ -304,10 +328,10 @@ mod tests {
 
     use super::*;
 
-    /// Fails at `rate` with both of two rules, and at 2% in the same way without.
+    /// Fails at `rate` with all rules of its cause, and at 2% in the same way without.
     struct Model {
         dice: Dice,
-        cause: [Rule; 2],
+        cause: Vec<Rule>,
         rate: f64,
     }
 
@@ -328,11 +352,21 @@ mod tests {
     }
 
     #[test]
+    fn rules_that_add_nothing_to_a_flaky_test_are_not_needed() {
+        let needs_none = |seed: &u64| {
+            let plan = Plan { rules: vec![Rule::new(Trigger::default(), Action::Drop)], ..Plan::default() };
+            let mut model = Model { dice: Dice::new(*seed), cause: Vec::new(), rate: 0.5 };
+            Shrinker::run(&mut model, plan, 20).unwrap().plan.rules.is_empty()
+        };
+        assert!((0..200).filter(needs_none).count() >= 190);
+    }
+
+    #[test]
     fn the_cause_survives_flakiness_that_looks_the_same() {
         let rules = Vec::from_iter((1..=24).map(|nth| Rule::new(Trigger::default().only(nth), Action::Drop)));
         for (rate, least) in [(1.0, [200, 200]), (0.6, [198, 190]), (0.25, [198, 180])] {
             let shrink = |seed: usize| {
-                let cause = [rules[seed % 12].clone(), rules[12 + seed % 11].clone()];
+                let cause = vec![rules[seed % 12].clone(), rules[12 + seed % 11].clone()];
                 let mut model = Model { dice: Dice::new(seed as u64), cause, rate };
                 let plan = Plan { rules: rules.clone(), ..Plan::default() };
                 let kept = Shrinker::run(&mut model, plan, 20).unwrap().plan.rules;

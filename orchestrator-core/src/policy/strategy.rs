@@ -47,6 +47,9 @@ pub struct Yields {
 
 impl Yields {
     pub fn observe(&mut self, strategy: Option<Strategy>, course: &Course, cpu: Duration) {
+        if self.seen.len() >= MOST_REMEMBERED {
+            self.seen.clear();
+        }
         let telling = course.telling();
         let kinds =
             course.kinds.iter().zip(&telling).filter(|(_, tells)| **tells).map(|(kind, _)| (kind.id(), 1.0));
@@ -55,7 +58,7 @@ impl Yields {
             .map(|(first, second)| {
                 (Dice::new(course.kind(first).id()).fork(course.kind(second).id()).roll(), ORDER_WORTH)
             });
-        let is_new = |(id, _): &(u64, f64)| self.seen.len() < MOST_REMEMBERED && self.seen.insert(*id);
+        let is_new = |(id, _): &(u64, f64)| self.seen.insert(*id);
         let news: f64 = kinds.chain(orders).filter(is_new).map(|(_, worth)| worth).sum();
         if let Some(strategy) = strategy {
             let (gain, cost) = self.accounts.entry(strategy).or_default();

@@ -116,6 +116,10 @@ impl Stage<'_> {
         }
     }
 
+    pub fn catch_up_with_packets(&self) {
+        self.packets.iter().for_each(|packets| packets.receiver().catch_up());
+    }
+
     fn set_power(&self, place: usize, is_on: bool) -> Result<()> {
         self.links().map_or(Ok(()), |links| links.set_power(self.places[place].address.into(), is_on))
     }

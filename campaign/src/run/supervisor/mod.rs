@@ -111,6 +111,7 @@ struct Supervisor<'a> {
     /// The commands that are waited for, and how each ended.
     awaited: HashMap<Pid, Option<ExitStatus>>,
     started: Instant,
+    in_script: Arc<Mutex<Duration>>,
     /// The log of the step under way, and what it means if the time runs out during it.
     step: (String, String),
     warnings: Vec<String>,
@@ -150,7 +151,8 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
 
     let job = &jobs.recv()??;
     let scenario = &job.scenario;
-    core.replace(scheduler(job, Arc::clone(&survey), post.clone())?);
+    let in_script = Arc::default();
+    core.replace(scheduler(job, Arc::clone(&survey), post.clone(), Arc::clone(&in_script))?);
     stage.assign(job);
     let mut supervisor = Supervisor {
         scenario,
@@ -177,6 +179,7 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
         crashes: Vec::new(),
         awaited: HashMap::new(),
         started: Instant::now(),
+        in_script,
         step: Default::default(),
         warnings: Vec::new(),
     };
@@ -184,14 +187,19 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
     supervisor.conclude(result)
 }
 
-fn scheduler(job: &Job, survey: Arc<Mutex<Survey>>, post: Sender<Message>) -> Result<Scheduler> {
+fn scheduler(
+    job: &Job,
+    survey: Arc<Mutex<Survey>>,
+    post: Sender<Message>,
+    busy: Arc<Mutex<Duration>>,
+) -> Result<Scheduler> {
     let Job { scenario, .. } = job;
     let is_unsynced = move |node: &str, path: &Glob| {
         survey.lock().disks.get(node).into_iter().flatten().any(|disk| disk.has_unsynced(path))
     };
     let complain = Arc::new(move |error| drop(post.send(Message::Broken(error))));
     let (policy, watchers) =
-        extension::build(job, &Hooks { is_unsynced: Arc::new(is_unsynced.clone()), complain })?;
+        extension::build(job, &Hooks { is_unsynced: Arc::new(is_unsynced.clone()), busy, complain })?;
     let (rules, leader) = (scenario.rules.clone(), scenario.leader.clone());
     let mut scheduler = Scheduler::cast(job.seed, policy, rules, scenario.siblings(), leader).recording();
     if job.teaches {
@@ -321,7 +329,7 @@ impl Supervisor<'_> {
     fn deadline(&mut self) -> Result<Option<Instant>, Stop> {
         let Some(timeout) = self.scenario.timeout() else { return Ok(None) };
         let disturbed = self.core.disturbed();
-        let left = (timeout + disturbed).saturating_sub(self.started.elapsed());
+        let left = (timeout + disturbed + *self.in_script.lock()).saturating_sub(self.started.elapsed());
         if left.is_zero() {
             self.reap()?;
             let (witness, hang) = self.awaited_node().unwrap_or_else(|| self.step.clone());

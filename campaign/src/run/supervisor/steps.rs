@@ -9,7 +9,8 @@ use orchestrator_core::{Detail, Event, Op, Orchestrator, Phase};
 use sandbox::Launcher;
 
 use super::{Stop, Supervisor};
-use crate::CommandLine;
+use crate::run::output::Output;
+use crate::{CommandLine, extension};
 
 /// How long a node may take to exit after an I/O error, once a check has failed.
 const GIVING_UP: Duration = Duration::from_secs(2);
@@ -128,6 +129,11 @@ impl Supervisor<'_> {
         let limit = Instant::now() + AFTERMATH;
         while !self.scenario.is_bare() && self.has_timed_outage() && Instant::now() < limit {
             self.attend(Some(limit))?;
+        }
+        // A watcher must see the last lines and packets too.
+        if extension::is_used(self.scenario) {
+            self.outputs.iter().for_each(Output::catch_up);
+            self.stage.catch_up_with_packets();
         }
         for (_, place) in self.stage.crashable() {
             self.core
