@@ -16,10 +16,13 @@ const SEEDS: usize = 10;
 const AUTO_BUDGET: &str = "200";
 const BUDGET: &str = "50";
 const STRATEGY_BUDGET: &str = "20";
+const RUNS: usize = 0;
+const CPU: usize = 1;
 const REPLAYS: &str = "20";
-/// Runs mostly wait, so each core takes this many columns of a table, each with half of its seeds at once.
-const CELLS_PER_CORE: usize = 3;
-const DELAYS: [&str; 3] = ["0ms..1ms", "0ms..5ms", "0ms..25ms"];
+/// Disturbed runs mostly wait, so a core takes this many campaigns before it is full.
+const CAMPAIGNS_PER_CORE: usize = 4;
+/// Each with the campaigns that a core takes.
+const DELAYS: [(&str, usize); 3] = [("0ms..1ms", 6), ("0ms..5ms", 8), ("0ms..25ms", 12)];
 /// The last two follow up on other runs, and cannot go alone.
 const STRATEGIES: [&str; 10] = [
     "scatter",
@@ -105,97 +108,85 @@ fn side_by_side<T: Sync, R: Send>(
     results.into_iter().map(|(_, result)| result).collect()
 }
 
-/// Medians over the seeds.
+/// The runs and CPU-seconds of the hunts for one bug.
+#[derive(Default)]
 struct Cost {
-    runs: f64,
-    cpu: f64,
-    found: usize,
+    finds: Vec<[f64; 2]>,
+    misses: Vec<[f64; 2]>,
 }
 
 impl Cost {
-    /// Once half of the seeds have missed the median is a miss, and it is given the cost of the cheapest.
-    fn of(target: &Target, folder: &Path, options: &[&str]) -> Option<Self> {
-        let (mut finds, mut misses) = (Vec::new(), Vec::new());
-        for half in Vec::from_iter(1..=SEEDS).chunks(SEEDS / 2) {
-            let hunt =
-                |folder: &Path, seed: &usize| target.hunt(folder, *seed, &[&["-j", "1"], options].concat());
-            for hunt in side_by_side(folder, SEEDS, if misses.len() < SEEDS / 2 { half } else { &[] }, hunt) {
-                let cost = [number(&hunt.as_ref()?["runs"]), number(&hunt.as_ref()?["cpu_seconds"])];
-                if hunt?["failed"] == 0 { misses.push(cost) } else { finds.push(cost) }
-            }
-        }
-        let middle = |column: usize| match misses.len() < SEEDS / 2 {
-            true => median(finds.iter().chain(&misses).map(|cost| cost[column]).collect()),
-            false => misses.iter().map(|cost| cost[column]).fold(f64::MAX, f64::min),
-        };
-        Some(Self { runs: middle(0), cpu: middle(1), found: finds.len() })
+    fn is_miss(&self) -> bool {
+        self.misses.len() >= SEEDS / 2
     }
 
-    fn is_miss(&self) -> bool {
-        self.found <= SEEDS / 2
+    /// Once half of the seeds have missed the median is a miss, and it is given the cost of the cheapest.
+    fn median(&self, index: usize) -> f64 {
+        match self.is_miss() {
+            true => self.misses.iter().map(|cost| cost[index]).fold(f64::MAX, f64::min),
+            false => median(self.finds.iter().chain(&self.misses).map(|cost| cost[index]).collect()),
+        }
+    }
+
+    fn describe(&self) -> String {
+        match self.finds.len() + self.misses.len() {
+            0 => "-".to_owned(),
+            _ if self.is_miss() => format!("miss / {:.2}", self.median(CPU)),
+            _ => format!("{} / {:.2}", self.median(RUNS), self.median(CPU)),
+        }
     }
 }
 
-/// Prints a line for each bug, and returns the lines.
-fn table(scratch: &Path, columns: &[(&str, Vec<&str>)]) -> Vec<Vec<Option<Cost>>> {
+/// Hunts each bug of the zoo, and prints the medians of runs and CPU-seconds.
+fn costs(scratch: &Path, per_core: usize, options: &[&str]) -> Vec<Cost> {
     let zoo = zoo();
-    let tasks = Vec::from_iter(
-        zoo.iter().flat_map(|target| columns.iter().map(move |(_, options)| (target, options))),
-    );
-    let mut costs = side_by_side(scratch, CELLS_PER_CORE, &tasks, |folder, (target, options)| {
-        eprint!(".");
-        Cost::of(target, folder, options)
-    })
-    .into_iter();
-    println!(
-        "\n{:18}{}",
-        "runs / CPU s",
-        String::from_iter(columns.iter().map(|(title, _)| format!("{title:>14}")))
-    );
-    let cell = |cost: &Option<Cost>| match cost {
-        None => format!("{:>14}", "-"),
-        Some(cost) if cost.is_miss() => format!("{:>14}", format!("miss / {:.2}", cost.cpu)),
-        Some(cost) => format!("{:>14}", format!("{} / {:.2}", cost.runs, cost.cpu)),
-    };
-    let line = |target: &Target| {
-        let line = Vec::from_iter(costs.by_ref().take(columns.len()));
-        println!("{:18}{}", target.name, String::from_iter(line.iter().map(cell)));
-        line
-    };
-    zoo.iter().map(line).collect()
+    let mut costs = Vec::from_iter(zoo.iter().map(|_| Cost::default()));
+    for seeds in Vec::from_iter(1..=SEEDS).chunks(SEEDS / 2) {
+        let open = (0..zoo.len()).filter(|bug| !costs[*bug].is_miss());
+        let tasks = Vec::from_iter(open.flat_map(|bug| seeds.iter().map(move |seed| (bug, *seed))));
+        let hunt = |folder: &Path, &(bug, seed): &(usize, usize)| {
+            Some((bug, zoo[bug].hunt(folder, seed, &[&["-j", "1"], options].concat())?))
+        };
+        for (bug, hunt) in side_by_side(scratch, per_core, &tasks, hunt).into_iter().flatten() {
+            let list = if hunt["failed"] == 0 { &mut costs[bug].misses } else { &mut costs[bug].finds };
+            list.push([number(&hunt["runs"]), number(&hunt["cpu_seconds"])]);
+        }
+    }
+    println!("\n{}: runs / CPU s, and how many hunts found it", options.join(" "));
+    for (target, cost) in zoo.iter().zip(&costs) {
+        println!("  {:18}{:>14}{:4}", target.name, cost.describe(), cost.finds.len());
+    }
+    costs
 }
 
 pub fn beside_random(scratch: &Path) -> bool {
-    let mut columns = vec![("plain", vec!["--policy", "dumb"])];
-    columns.extend(DELAYS.map(|delay| (delay, vec!["--delay", delay])));
-    columns.iter_mut().for_each(|(_, options)| options.extend(["--runs", BUDGET]));
-    columns.insert(0, ("auto", vec!["--runs", AUTO_BUDGET]));
-    let lines = Vec::from_iter(
-        table(scratch, &columns).into_iter().map(|line| Vec::from_iter(line.into_iter().flatten())),
-    );
-    let gain = |measure: fn(&Cost) -> f64| {
-        let ratio =
-            |line: &Vec<Cost>| line[2..].iter().map(measure).fold(f64::MAX, f64::min) / measure(&line[0]);
-        (lines.iter().map(|line| ratio(line).ln()).sum::<f64>() / lines.len() as f64).exp()
+    let auto = costs(scratch, CAMPAIGNS_PER_CORE, &["--runs", AUTO_BUDGET]);
+    costs(scratch, 2, &["--runs", BUDGET, "--policy", "dumb"]);
+    let random =
+        DELAYS.map(|(delay, per_core)| costs(scratch, per_core, &["--runs", BUDGET, "--delay", delay]));
+    let gain = |index: usize| {
+        let best = |bug: usize| random.iter().map(|costs| costs[bug].median(index)).fold(f64::MAX, f64::min);
+        let logarithms = auto.iter().enumerate().map(|(bug, cost)| (best(bug) / cost.median(index)).ln());
+        (logarithms.sum::<f64>() / auto.len() as f64).exp()
     };
-    let found: usize = lines.iter().map(|line| line[0].found).sum();
-    println!("auto found the bug in {found} of {} hunts", lines.len() * SEEDS);
-    let missed = lines.iter().filter(|line| line[0].is_miss()).count() as f64;
-    print!("{:40}{missed:10}", "bugs that auto misses at the median");
+    let missed = auto.iter().map(|cost| cost.misses.len()).sum::<usize>() as f64;
+    print!("\n{:40}{missed:10}", "hunts of auto that missed");
     let finds_all = judge_by(|goal| missed <= goal, Some(0.0));
-    println!("{:40}{:10.1}", "each bug's best random / auto, runs", gain(|cost| cost.runs));
-    print!("{:40}{:10.1}", "each bug's best random / auto, CPU", gain(|cost| cost.cpu));
-    judge(gain(|cost| cost.cpu), Some(5.0)) && finds_all
+    println!("{:40}{:10.1}", "each bug's best random / auto, runs", gain(RUNS));
+    print!("{:40}{:10.1}", "each bug's best random / auto, CPU", gain(CPU));
+    judge(gain(CPU), Some(5.0)) && finds_all
 }
 
 pub fn strategies(scratch: &Path) -> bool {
-    table(scratch, &STRATEGIES.map(|names| (names, vec!["--runs", STRATEGY_BUDGET, "--strategy", names])));
+    for names in STRATEGIES {
+        costs(scratch, CAMPAIGNS_PER_CORE, &["--runs", STRATEGY_BUDGET, "--strategy", names]);
+    }
     true
 }
 
 pub fn twins(scratch: &Path) -> bool {
     let twins = Vec::from_iter(zoo().into_iter().map(|target| target.with("ZOO_FIXED", "1".to_owned())));
-    let passes = side_by_side(scratch, SEEDS, &twins, |folder, twin| {
+    let passes = side_by_side(scratch, CAMPAIGNS_PER_CORE, &twins, |folder, twin| {
         let summary = twin.hunt(folder, 1, &["-j", "1", "--keep-going", "--runs", "200"]).unwrap();
         println!("  {}: {} of {} runs passed", twin.name, summary["passed"], summary["runs"]);
         summary["passed"] == summary["runs"]
@@ -246,7 +237,7 @@ pub fn shrinking(scratch: &Path) -> bool {
         Target { name, scenario, ..Target::default() }
     });
     let targets = Vec::from_iter(zoo().into_iter().chain(threads));
-    let results = side_by_side(scratch, 3, &targets, |folder, target| {
+    let results = side_by_side(scratch, 2, &targets, |folder, target| {
         shrink_and_replay(target, folder, &target.hunt(folder, 1, &["--runs", "500"])?["failures"][0])
     });
     judge_shrunk(&targets, results)

@@ -90,23 +90,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
             return Ok(Reached { plan, with_rules: without, without, is_cut_short: false });
         }
         shrinker.reduce()?;
-        let mut with_rules = shrinker.confirm(runs)?;
-        for _ in 0..MOST_STRENGTHENINGS {
-            let before = shrinker.best.clone();
-            if with_rules.share() >= DEPENDABLE || !shrinker.strengthen()? {
-                break;
-            }
-            let is_longer = shrinker.best.plan.rules.len() > before.plan.rules.len();
-            with_rules = shrinker.keep_if_confirmed(
-                before,
-                with_rules,
-                if is_longer { PRICE_OF_RULES } else { 0.0 },
-            )?;
-        }
-        let before = shrinker.best.clone();
-        if with_rules.share() >= WORTH_SIMPLIFYING && shrinker.simplify()? {
-            with_rules = shrinker.keep_if_confirmed(before, with_rules, 0.0)?;
-        }
+        let with_rules = shrinker.polish(runs)?;
         let Self { trials, best: Tested { plan, rate, .. }, without, .. } = shrinker;
         let with_rules = if with_rules.runs == 0 { rate } else { with_rules };
         Ok(Reached { plan, with_rules, without, is_cut_short: trials.is_late() })
@@ -125,6 +109,25 @@ impl<'a, T: Trials> Shrinker<'a, T> {
                 return Ok(());
             }
         }
+    }
+
+    /// Makes the plan dependable and then plain. Returns its confirmed rate.
+    fn polish(&mut self, runs: u64) -> Result<Rate> {
+        let mut rate = self.confirm(runs)?;
+        for _ in 0..MOST_STRENGTHENINGS {
+            let before = self.best.clone();
+            if rate.share() >= DEPENDABLE || !self.strengthen()? {
+                break;
+            }
+            let margin =
+                if self.best.plan.rules.len() > before.plan.rules.len() { PRICE_OF_RULES } else { 0.0 };
+            rate = self.keep_if_confirmed(before, rate, margin)?;
+        }
+        let before = self.best.clone();
+        if rate.share() >= WORTH_SIMPLIFYING && self.simplify()? {
+            rate = self.keep_if_confirmed(before, rate, 0.0)?;
+        }
+        Ok(rate)
     }
 
     /// Several rules may do no more than keep one event back for long.

@@ -30,6 +30,8 @@ pub struct Family {
     pub adopted: HashMap<i32, String>,
     /// Newborns that stopped before their makers had reported them.
     pub early: HashMap<i32, (Status, Instant)>,
+    /// A thread was killed. It may have been forking, and its child's first stop may come after its end.
+    pub may_have_orphans: bool,
     /// How often each node has used each name.
     names: HashMap<(Rc<str>, String), u32>,
 }

@@ -47,6 +47,8 @@ use crate::code::{IS_X86_64, Library};
 /// How long a thread may take to stop so that it can be let go. One that waits for a disk takes longer.
 const PATIENCE: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
+/// How often it looks for orphans while it knows of no thread.
+const ORPHAN_INTERVAL: Duration = Duration::from_millis(20);
 
 type Errand = Box<dyn FnOnce(&mut Inspector) + Send>;
 
@@ -261,7 +263,11 @@ impl Inspector {
             }
             let errand = match inbox.try_recv() {
                 Ok(errand) => Some(errand),
-                Err(_) if self.family.is_empty() => inbox.recv().ok(),
+                Err(_) if self.family.is_empty() && !self.family.may_have_orphans => inbox.recv().ok(),
+                Err(_) if self.family.is_empty() => {
+                    self.catch_up(None);
+                    inbox.recv_timeout(ORPHAN_INTERVAL).ok()
+                }
                 Err(_) => match ptrace::peek(true) {
                     Ok(first) if self.catch_up(first) => continue,
                     Err(Errno::EINTR) => None,

@@ -70,6 +70,7 @@ impl Inspector {
         let mut how = Resume::Run(0);
         match status {
             Status::Ended(status) => {
+                self.family.may_have_orphans |= status.code().is_none();
                 self.ended.push((Pid::from_raw(id), status));
                 return self.forget(id);
             }
