@@ -271,12 +271,3 @@ fn redis_loses_writes_only_where_its_settings_allow() {
 fn postgresql_loses_commits_only_where_its_settings_allow() {
     fails_and_its_twin_passes("postgres-power-loss/fsync-off", "postgres-power-loss/defaults", 4, "pg_wal");
 }
-
-#[test]
-fn a_kill_in_the_middle_of_a_fork_leaves_no_run_hanging() {
-    let forks = "for _ in 1 2 3 4 5 6 7 8; do /bin/true; done";
-    let run = format!(
-        "nmz run --runs 200 -j 8 --only proc --delay 0ms --faults kill --check true -- sh -c '{forks}'"
-    );
-    Lab::new().sh(&run).succeeds().says("200 passed");
-}

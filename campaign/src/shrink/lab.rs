@@ -9,7 +9,7 @@ use history::Verdict;
 use orchestrator_core::policy::Plan;
 use orchestrator_core::words::count;
 
-use super::shrinker::{Trial, Trials};
+use super::shrinker::{CONFIRMING, Trial, Trials};
 use crate::conduct::jobs_that_fit;
 use crate::replay::adapt;
 use crate::run::{Job, Outcome};
@@ -85,7 +85,8 @@ impl<'a> Lab<'a> {
         let job = Job { is_proven: true, ..Job::new(self.scenario.following(plan.clone()), plan.seed) };
         let mut outcomes: Vec<Outcome> = thread::scope(|scope| {
             let start = |_| scope.spawn(|| self.runner.perform(&job));
-            let runs = Vec::from_iter((0..self.jobs.unwrap_or(1)).map(start));
+            let runs =
+                Vec::from_iter((0..self.jobs.filter(|_| status != CONFIRMING).unwrap_or(1)).map(start));
             runs.into_iter().map(|run| run.join().expect("a run's thread panicked")).collect()
         });
         for outcome in &outcomes {

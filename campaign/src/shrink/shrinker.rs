@@ -34,6 +34,9 @@ const LONGEST_TEST: u64 = 120;
 /// Of more rules, none is worth rewording.
 const FEW_RULES: usize = 8;
 
+/// Such runs go one at a time, as a replay's do. Load can make a race seem certain.
+pub const CONFIRMING: &str = "confirming";
+
 pub struct Trial {
     /// It failed, with the signature in question.
     pub recurred: bool,
@@ -41,7 +44,7 @@ pub struct Trial {
 }
 
 pub trait Trials {
-    /// Makes one run, or several side by side.
+    /// Makes one run, or several side by side unless it is to [confirm](CONFIRMING).
     fn run(&mut self, plan: &Plan, status: &str) -> Result<Vec<Trial>>;
 
     /// Whether it is time to confirm what has been reached.
@@ -296,7 +299,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
     }
 
     fn confirm(&mut self, runs: u64) -> Result<Rate> {
-        let fresh = self.sample(self.best.plan.clone(), "confirming", |rate| rate.runs >= runs)?;
+        let fresh = self.sample(self.best.plan.clone(), CONFIRMING, |rate| rate.runs >= runs)?;
         let rate = fresh.rate;
         self.adopt(fresh);
         Ok(rate)
