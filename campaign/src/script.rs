@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use orchestrator_core::{Action, Detail, Event, Layer, Moment, Op, Policy, Watcher};
 use parking_lot::Mutex;
-use rhai::debugger::DebuggerCommand;
+use rhai::debugger::{DebuggerCommand, DebuggerEvent};
 use rhai::{AST, CallFnOptions, Dynamic, Engine, EvalAltResult, FuncArgs, Map, Scope};
 
 use crate::extension::Hooks;
@@ -89,8 +89,10 @@ impl Script {
         let reached = Arc::clone(&line);
         self.engine.register_debugger(
             |_, debugger| debugger,
-            move |_, _, _, _, at| {
-                at.line().inspect(|line| reached.store(*line, Ordering::Relaxed));
+            move |_, event, _, _, at| {
+                at.line()
+                    .filter(|_| matches!(event, DebuggerEvent::Step))
+                    .inspect(|line| reached.store(*line, Ordering::Relaxed));
                 Ok(DebuggerCommand::StepInto)
             },
         );

@@ -83,7 +83,7 @@ fn every_way_to_sync_counts() {
     search(&lab, "--faults power-loss", "echo x >f; touch $ACK", "[ ! -e $ACK ] || grep -q x f").exits(1);
     search(&lab, "--faults power-loss", "echo x >f; touch $ACK; sync", "[ ! -e $ACK ] || grep -q x f")
         .exits(1)
-        .says("at main's 1st sync,");
+        .says("main's 1st sync");
     search(&lab, "--faults kill", "echo x >f; touch $ACK", "[ ! -e $ACK ] || grep -q x f").succeeds();
 }
 
