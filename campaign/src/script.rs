@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use orchestrator_core::{Action, Detail, Event, Layer, Moment, Op, Policy, Watcher};
@@ -16,6 +16,7 @@ use crate::{Scenario, toml_file};
 /// For one call. All events wait meanwhile.
 const MOST_OPERATIONS: u64 = 1_000_000;
 const DEEPEST: usize = 64;
+const LONGEST_RETRACING: Duration = Duration::from_millis(500);
 /// Each with its number of parameters.
 const START: (&str, usize) = ("start", 0);
 const DECIDE: (&str, usize) = ("decide", 1);
@@ -35,8 +36,6 @@ struct State {
     script: Script,
     /// The script's `this`.
     own: Dynamic,
-    /// The last that it was at. Rhai does not say where it ran into a limit.
-    line: Arc<AtomicUsize>,
     /// What `fail` was first called with.
     objection: Arc<Mutex<Option<String>>>,
     /// `None` after an error, since the script would only repeat it.
@@ -85,9 +84,56 @@ impl Script {
         self.engine.register_fn("unsynced", move |node: &str, path: &str| {
             is_unsynced(node, &path.to_owned().into())
         });
-        let line = Arc::new(AtomicUsize::new(0));
+        let (starts, decides, watches) = (self.has(START), self.decides(), self.has(WATCH));
+        let mut state = State { script: self, own: Map::new().into(), objection, hooks: Some(hooks.clone()) };
+        if starts {
+            drop(state.call(START, || ())?);
+        }
+        let running = Running(Arc::new(Mutex::new(state)));
+        Ok((decides.then(|| Box::new(running.clone()) as _), watches.then(|| Box::new(running) as _)))
+    }
+}
+
+impl State {
+    fn call<A: FuncArgs>(
+        &mut self,
+        (function, _): (&str, usize),
+        arguments: impl Fn() -> A,
+    ) -> Result<Dynamic> {
+        let answer = self.evaluate(function, arguments()).map_err(|mut error| {
+            while let EvalAltResult::ErrorInFunctionCall(_, _, cause, _) = *error {
+                error = cause;
+            }
+            let line = error.take_position().line().unwrap_or_else(|| self.retrace(function, arguments()));
+            let place = format!("{}, line {line}", self.script.name);
+            match *error {
+                EvalAltResult::ErrorTooManyOperations(_) => {
+                    anyhow!("{place}: `{function}` was still running after {MOST_OPERATIONS} steps")
+                }
+                cause => anyhow!("{place}: {cause}"),
+            }
+        })?;
+        if function != WATCH.0 && self.objection.lock().is_some() {
+            bail!("{}: `{function}` called `fail`, which only `watch` may do", self.script.name);
+        }
+        Ok(answer)
+    }
+
+    fn evaluate(&mut self, function: &str, arguments: impl FuncArgs) -> Result<Dynamic, Box<EvalAltResult>> {
+        let Script { engine, code, .. } = &self.script;
+        let options = CallFnOptions::new().bind_this_ptr(&mut self.own);
+        engine.call_fn_with_options(options, &mut Scope::new(), code, function, arguments)
+    }
+
+    /// Rhai does not say where it ran into a limit, so this repeats the call in its debugger, and returns the last
+    /// line reached. The debugger copies every argument, even a long list, and so cannot stay on.
+    fn retrace(&mut self, function: &str, arguments: impl FuncArgs) -> usize {
+        let (line, began) = (Arc::new(AtomicUsize::new(0)), Instant::now());
         let reached = Arc::clone(&line);
-        self.engine.register_debugger(
+        self.script
+            .engine
+            .on_progress(move |_| (began.elapsed() > LONGEST_RETRACING).then_some(Dynamic::UNIT));
+        self.script.engine.register_debugger(
             |_, debugger| debugger,
             move |_, event, _, _, at| {
                 at.line()
@@ -96,40 +142,8 @@ impl Script {
                 Ok(DebuggerCommand::StepInto)
             },
         );
-        let (starts, decides, watches) = (self.has(START), self.decides(), self.has(WATCH));
-        let mut state =
-            State { script: self, own: Map::new().into(), line, objection, hooks: Some(hooks.clone()) };
-        if starts {
-            drop(state.call(START, ())?);
-        }
-        let running = Running(Arc::new(Mutex::new(state)));
-        Ok((decides.then(|| Box::new(running.clone()) as _), watches.then(|| Box::new(running) as _)))
-    }
-}
-
-impl State {
-    fn call(&mut self, (function, _): (&str, usize), arguments: impl FuncArgs) -> Result<Dynamic> {
-        let Script { name, engine, code } = &self.script;
-        let options = CallFnOptions::new().bind_this_ptr(&mut self.own);
-        let result = engine.call_fn_with_options(options, &mut Scope::new(), code, function, arguments);
-        let answer = result.map_err(|mut error| {
-            while let EvalAltResult::ErrorInFunctionCall(_, _, cause, _) = *error {
-                error = cause;
-            }
-            let line = error.take_position().line().unwrap_or(self.line.load(Ordering::Relaxed));
-            match *error {
-                EvalAltResult::ErrorTooManyOperations(_) => {
-                    anyhow!(
-                        "{name}, line {line}: `{function}` was still running after {MOST_OPERATIONS} steps"
-                    )
-                }
-                cause => anyhow!("{name}, line {line}: {cause}"),
-            }
-        })?;
-        if function != WATCH.0 && self.objection.lock().is_some() {
-            bail!("{name}: `{function}` called `fail`, which only `watch` may do");
-        }
-        Ok(answer)
+        drop(self.evaluate(function, arguments));
+        line.load(Ordering::Relaxed)
     }
 
     fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
@@ -143,7 +157,7 @@ impl State {
 impl Policy for Running {
     fn decide(&mut self, event: &Event<'_>, moment: Moment<'_>) -> Action {
         let decide = |state: &mut State| {
-            let answer = state.call(DECIDE, (describe(event, moment),))?;
+            let answer = state.call(DECIDE, || (describe(event, moment),))?;
             rhai::serde::from_dynamic::<Option<Action>>(&answer)
                 .map_err(|error| anyhow!("{error}"))
                 .with_context(|| {
@@ -162,7 +176,7 @@ impl Policy for Running {
 impl Watcher for Running {
     fn see(&mut self, event: &Event<'_>, moment: Moment<'_>) -> Result<(), String> {
         let mut state = self.0.lock();
-        state.guarded(|state| state.call(WATCH, (describe(event, moment),)));
+        state.guarded(|state| state.call(WATCH, || (describe(event, moment),)));
         state.objection.lock().take().map_or(Ok(()), Err)
     }
 }

@@ -56,6 +56,10 @@ fn a_watcher_sees_the_last_line_of_a_long_output_and_may_keep_them_all() {
 fn a_script_that_goes_wrong_is_an_error_with_its_line() {
     let cases = [
         ("fn watch(event) {\n\n  loop {}\n}", "own.rhai, line 3: `watch` was still running"),
+        (
+            "fn watch(event) {\n  this.all = [];\n  loop { this.all.push(event) }\n}",
+            "line 3: `watch` was still",
+        ),
         ("fn watch(event) {\n  throw \"no\";\n}", "line 2: Runtime error: no"),
         ("fn watch(event) {\n  event.nood\n}", "line 2: Property not found: nood"),
         ("fn deep(n) { deep(n + 1) }\nfn watch(event) { deep(0) }", "line 1: Stack overflow"),

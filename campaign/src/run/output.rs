@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 
+use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Log;
 
@@ -16,27 +16,29 @@ use super::Log;
 const LARGEST_LOG: usize = 16 << 20;
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: u64 = 64 << 10;
-/// A node may print without a pause.
-const LONGEST_CATCHING_UP: Duration = Duration::from_secs(10);
 
-/// The reading end, which knows whether all that was read has been passed on.
+/// The reading end, which knows how much has been passed on.
 struct Pipe {
     end: PipeReader,
-    is_waiting: AtomicBool,
+    progress: Mutex<Progress>,
+    advanced: Condvar,
 }
 
-impl Pipe {
-    fn has_bytes(&self, timeout: PollTimeout) -> bool {
-        poll(&mut [PollFd::new(self.end.as_fd(), PollFlags::POLLIN)], timeout) != Ok(0)
-    }
+/// In bytes.
+#[derive(Default)]
+struct Progress {
+    read: usize,
+    passed_on: usize,
 }
 
 impl Read for &Pipe {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.is_waiting.store(true, Ordering::SeqCst);
-        self.has_bytes(PollTimeout::NONE);
-        self.is_waiting.store(false, Ordering::SeqCst);
-        (&self.end).read(buffer)
+        let mut progress = self.progress.lock();
+        progress.passed_on = progress.read;
+        self.advanced.notify_all();
+        let mut readable = [PollFd::new(self.end.as_fd(), PollFlags::POLLIN)];
+        MutexGuard::unlocked(&mut progress, || poll(&mut readable, PollTimeout::NONE))?;
+        (&self.end).read(buffer).inspect(|length| progress.read += length)
     }
 }
 
@@ -51,7 +53,7 @@ impl Output {
     /// The log starts with `earlier`.
     pub fn new(name: &str, earlier: String, on_line: impl FnMut(&str) + Send + 'static) -> io::Result<Self> {
         let (end, writer) = io::pipe()?;
-        let pipe = Arc::new(Pipe { end, is_waiting: AtomicBool::new(false) });
+        let pipe = Arc::new(Pipe { end, progress: Mutex::default(), advanced: Condvar::new() });
         Ok(Self {
             name: name.to_owned(),
             pipe: Arc::clone(&pipe),
@@ -66,12 +68,11 @@ impl Output {
 
     /// Waits until the lines that have been printed so far have been passed on.
     pub fn catch_up(&self) {
-        let limit = Instant::now() + LONGEST_CATCHING_UP;
-        while (self.pipe.has_bytes(PollTimeout::ZERO) || !self.pipe.is_waiting.load(Ordering::SeqCst))
-            && Instant::now() < limit
-        {
-            thread::yield_now();
-        }
+        let (mut progress, mut unread) = (self.pipe.progress.lock(), 0 as libc::c_int);
+        // SAFETY: FIONREAD writes one int.
+        unsafe { libc::ioctl(self.pipe.end.as_raw_fd(), libc::FIONREAD, &raw mut unread) };
+        let printed = progress.read + unread as usize;
+        self.pipe.advanced.wait_while(&mut progress, |progress| progress.passed_on < printed);
     }
 
     /// Waits until every process that writes to it has ended.
