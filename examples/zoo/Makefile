@@ -35,7 +35,7 @@ registry.link := -s -w
 
 BUILD_C = $(CC) -std=gnu11 $(WARNINGS) -pthread $($(basename $<).flags) -o $@ $<
 BUILD_CPP = $(CXX) -std=c++17 $(WARNINGS) -pthread $($*.flags) -o $@ $<
-BUILD_RUST = $(RUSTC) --edition 2021 -D warnings $($*.flags) -o $@ $<
+BUILD_RUST = MAKEFLAGS= $(RUSTC) --edition 2021 -D warnings $($*.flags) -o $@ $<
 BUILD_GO = CGO_ENABLED=0 $(GO) build $($*.flags) -o $@
 
 .PHONY: all lint
