@@ -117,7 +117,7 @@ struct Cost {
 
 impl Cost {
     fn is_miss(&self) -> bool {
-        self.misses.len() >= SEEDS / 2
+        self.misses.len() >= SEEDS / 2 || (self.finds.is_empty() && !self.misses.is_empty())
     }
 
     /// Once half of the seeds have missed the median is a miss, and it is given the cost of the cheapest.

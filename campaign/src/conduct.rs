@@ -1,5 +1,6 @@
 //! What a search, a replay and a shrinking have in common.
 
+use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use sandbox::privileges::{self, Ability};
 
 use crate::run::{Job, Outcome};
 use crate::trials::Runner;
-use crate::{CommandLine, Scenario};
+use crate::{CommandLine, Interrupt, Scenario};
 
 /// Without a timeout, a run whose length is unknown gets this long.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(600);
@@ -33,17 +34,32 @@ pub(crate) fn admit(scenario: &Scenario) -> Result<Scenario> {
     Ok(scenario)
 }
 
-/// The build is a run too, so that it ends with nmz, but on the host's network and unwatched.
-pub(crate) fn build(scenario: &Scenario, seed: u64, runner: &Runner<'_>) -> Result<()> {
-    let Some(script) = &scenario.build else { return Ok(()) };
-    let mut scenario = Scenario::bare(CommandLine::Shell(script.clone()), scenario.folder.clone());
-    (scenario.host_network, scenario.only) = (true, Some(Vec::new()));
-    let outcome = runner.perform(&Job::new(scenario, seed));
-    if let Some(reason) = outcome.verdict.as_ref().and_then(Verdict::reason) {
-        let output = outcome.witness().map(|log| log.text).unwrap_or_default();
-        bail!("{}\n{}", reason.replacen("workload", "build", 1), output.trim_end());
+pub(crate) fn build(scenario: &Scenario, interrupt: &Interrupt) -> Result<()> {
+    let Some(script) = scenario.build.clone().filter(|_| !scenario.is_built) else { return Ok(()) };
+    let (verdict, output) = run_build(CommandLine::Shell(script), &scenario.folder, None, interrupt);
+    if let Some(reason) = verdict.as_ref().and_then(Verdict::reason) {
+        bail!("{reason}\n{}", output.trim_end());
     }
     Ok(())
+}
+
+/// A build is a run too, so that it ends with nmz, but on the host's network and unwatched. Returns its output, and a
+/// verdict unless it was interrupted.
+pub fn run_build(
+    command: CommandLine,
+    folder: &Path,
+    timeout: Option<Duration>,
+    interrupt: &Interrupt,
+) -> (Option<Verdict>, String) {
+    let mut scenario = Scenario::bare(command, folder.to_owned());
+    (scenario.host_network, scenario.only) = (true, Some(Vec::new()));
+    timeout.into_iter().for_each(|timeout| scenario.set_timeout(timeout));
+    let mut outcome = Runner::new(interrupt).perform(&Job::new(scenario, 0));
+    if let Some(Verdict::Failed(reason)) = &mut outcome.verdict {
+        *reason = reason.replacen("workload", "build", 1);
+    }
+    let output = outcome.witness().map(|log| log.text).unwrap_or_default();
+    (outcome.verdict, output)
 }
 
 /// How many runs like this one the cores can take side by side.

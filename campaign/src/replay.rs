@@ -53,7 +53,7 @@ pub fn replay(
     let mut job = Job { captures: records.captures, ..Job::new(admit(scenario)?, seed) };
     let (runner, mut fidelity) = (Runner::new(interrupt), Fidelity::default());
     let mut ledger = Ledger::open(records, scenario, Choice::Dumb, seed, observer)?;
-    build(scenario, seed, &runner)?;
+    build(scenario, interrupt)?;
     for attempt in 1..=runs {
         let mut outcome = runner.perform(&job);
         if attempt == 1 && adapt(&mut job.scenario.rules, &outcome) {

@@ -11,11 +11,11 @@ use orchestrator_core::{Fault, Layer, Leader, Rule};
 use serde::{Deserialize, Serialize};
 
 use crate::node::{CLIENT, Instance, MAIN, Node};
+use crate::oracle::{Expected, Vector};
 use crate::toml_file;
 
 /// A change to the keys that failure files hold raises it, and keeps older ones readable.
-const FORMAT: u32 = 4;
-const FILE_NAME: &str = "nmz.toml";
+const FORMAT: u32 = 5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -42,13 +42,21 @@ pub struct Scenario {
     /// Folders of which each run gets a private, inspected copy. Relative to `folder`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dirs: Vec<PathBuf>,
-    pub(crate) build: Option<String>,
+    pub build: Option<String>,
+    /// The caller has run `build`.
+    #[serde(skip)]
+    pub is_built: bool,
     pub(crate) setup: Option<String>,
     pub(crate) workload: CommandLine,
     pub check: Option<String>,
     /// A policy or a watcher. Relative to `folder`.
     pub script: Option<PathBuf>,
     pub(crate) history: Option<consistency::Check>,
+    /// The files in `folder` that judge each run. A failure file has only those that it names.
+    pub(crate) expected: Option<Vec<Expected>>,
+    /// What the commands of `expected_debugfs.txt` are about, in place of the data folder.
+    pub(crate) disk_image: Option<PathBuf>,
+    pub vector: Option<Vector>,
     /// Whichever of its siblings leads takes this node's part in the rules.
     pub leader: Option<Leader>,
     #[serde(default, rename = "node", skip_serializing_if = "Vec::is_empty")]
@@ -65,6 +73,7 @@ pub enum CommandLine {
 }
 
 impl Scenario {
+    pub const FILE_NAME: &str = "nmz.toml";
     pub const LAYERS: [Layer; 3] = [Layer::Fs, Layer::Net, Layer::Proc];
 
     /// One command and nothing else. `folder` must be absolute.
@@ -84,11 +93,15 @@ impl Scenario {
             host_network: false,
             dirs: Vec::new(),
             build: None,
+            is_built: false,
             setup: None,
             workload,
             check: None,
             script: None,
             history: None,
+            expected: None,
+            disk_image: None,
+            vector: None,
             leader: None,
             nodes: Vec::new(),
             rules: Vec::new(),
@@ -102,7 +115,7 @@ impl Scenario {
             format: Option<u32>,
         }
 
-        let path = &if path.is_dir() { path.join(FILE_NAME) } else { path.to_owned() };
+        let path = &if path.is_dir() { path.join(Self::FILE_NAME) } else { path.to_owned() };
         let text = toml_file::read_text(path)?;
         // First by itself: a later format may have keys that this one would call misspelt.
         if let Some(format) =
@@ -122,7 +135,15 @@ impl Scenario {
                 folder.display()
             )
         })?;
+        if scenario.format.is_none() && scenario.expected.is_none() {
+            scenario.expected = Expected::found_in(&scenario.folder);
+        }
         Ok(scenario)
+    }
+
+    /// Whether a run can fail once all its commands have ended.
+    pub(crate) fn is_judged_afterwards(&self) -> bool {
+        self.history.is_some() || self.expected.is_some() || self.vector.is_some()
     }
 
     /// Whether the workload is the only node.

@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::agenda::{Agenda, Move};
 use crate::conduct::{admit, build, jobs_that_fit};
-use crate::run::{Job, Log, Outcome};
+use crate::run::{Failing, Job, Log, Outcome};
 use crate::summary::Ledger;
 use crate::trials::Runner;
 use crate::{Interrupt, Observer, Records, Scenario, Summary};
@@ -74,7 +74,7 @@ pub fn search(
         floor: RwLock::new(()),
         one_at_a_time: AtomicBool::new(false),
     };
-    build(scenario, options.seed, &campaign.runner)?;
+    build(scenario, interrupt)?;
     if let Some(first) = campaign.baseline()? {
         let derived = Duration::from_secs((TIMEOUT_SLACK + first.length * TIMEOUT_FACTOR).as_secs());
         campaign.scenario.set_timeout(scenario.timeout().unwrap_or(derived));
@@ -99,7 +99,9 @@ impl Campaign<'_> {
             self.ledger.lock().record(&job, false, &outcome)?;
             match outcome.verdict {
                 Some(Verdict::Passed) => return Ok(Some(outcome)),
-                Some(Verdict::Failed(_)) if outcome.timed_out && tries >= TRIES_HANGING => break,
+                Some(Verdict::Failed(_)) if outcome.failing == Failing::Hung && tries >= TRIES_HANGING => {
+                    break;
+                }
                 Some(Verdict::Failed(_)) => {}
                 Some(Verdict::Error(_)) => return Ok(None),
                 None => {

@@ -19,7 +19,7 @@ static CAUSE: LazyLock<Regex> = LazyLock::new(|| {
 /// A line of source is kept, since it tells two assertions apart.
 static VARYING: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
-        r#"(?x) (?<source> \w+ \. (?: rs|go|c|cc|cpp|h|py|java ) : \d+ )
+        r#"(?x) (?<source> \w+ \. (?: rs|go|c|cc|cpp|h|py|java ) : \d+ | expected \w* \.txt : \d+ )
             | "[^"]*" | `[^`]*` | \B'[^']*'\B | [\[{] (?: [^\[\]{}]* [\d,] [^\[\]{}]* )? [\]}] | /tmp/\S*
             | -? \w* \d [\w.]* (?: \x20? (?: [µnm]?s ) \b )? | \b (?: [[:alpha:]] | Some | None | nil | null | true | false ) \b"#,
     )

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 const LARGEST: u64 = 64 << 20;
 
-pub(crate) fn read_text(path: &Path) -> Result<String> {
+pub fn read_text(path: &Path) -> Result<String> {
     let mut text = String::new();
     let read = File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_string(&mut text));
     read.with_context(|| format!("cannot read {}", path.display()))?;

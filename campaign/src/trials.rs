@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
@@ -27,6 +27,7 @@ struct State {
     raised: bool,
     /// The socket of each run, by its keeper's process id.
     running: HashMap<u32, UnixStream>,
+    children: Vec<Weak<Mutex<State>>>,
 }
 
 impl Interrupt {
@@ -36,9 +37,19 @@ impl Interrupt {
         for socket in state.running.values() {
             let _ = socket.shutdown(Shutdown::Write);
         }
+        state.children.iter().filter_map(Weak::upgrade).for_each(|child| Self(child).raise());
     }
 
-    pub(crate) fn is_raised(&self) -> bool {
+    /// One that is raised with this one, but does not raise it.
+    pub fn child(&self) -> Self {
+        let mut state = self.0.lock();
+        let child = Self(Arc::new(Mutex::new(State { raised: state.raised, ..State::default() })));
+        state.children.retain(|child| child.strong_count() > 0);
+        state.children.push(Arc::downgrade(&child.0));
+        child
+    }
+
+    pub fn is_raised(&self) -> bool {
         self.0.lock().raised
     }
 }

@@ -8,6 +8,7 @@ use orchestrator_core::{Blow, Fault, Glob, Layer, Names, Rule, Strike};
 use sandbox::MOST_HOSTS;
 
 use crate::node::{CLIENT, Instance};
+use crate::oracle::{Oracles, Vector};
 use crate::script::Script;
 use crate::{CommandLine, Scenario};
 
@@ -73,6 +74,8 @@ impl Scenario {
             );
         }
         Script::load(self)?;
+        Oracles::load(self)?;
+        self.vector.iter().try_for_each(Vector::validate)?;
         for (number, rule) in (1..).zip(&self.rules) {
             self.validate_rule(rule).with_context(|| format!("rule {number} ({rule})"))?;
         }

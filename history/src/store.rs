@@ -36,6 +36,10 @@ impl Store {
         Ok(Self { folder: folder.to_owned(), database })
     }
 
+    pub fn is_at(folder: &Path) -> bool {
+        folder.join(DATABASE).exists()
+    }
+
     pub fn run_folder(store: &Path, run: RunId) -> PathBuf {
         store.join("runs").join(run.to_string())
     }
@@ -114,7 +118,7 @@ fn connect(folder: &Path) -> Result<Connection> {
     let lock = File::open(folder)?;
     lock.lock()?;
     ensure!(
-        folder.join(DATABASE).exists() || !folder.join("runs").exists(),
+        Store::is_at(folder) || !folder.join("runs").exists(),
         "it holds `runs` but no {DATABASE}, and nmz will not overwrite those; name another folder with --store"
     );
     let database = Connection::open(folder.join(DATABASE))?;

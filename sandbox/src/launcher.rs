@@ -97,6 +97,16 @@ impl Launcher {
         command
     }
 
+    /// `package` is where Debian has it.
+    pub fn require(program: &str, package: &str) -> Result<()> {
+        let hint = || {
+            format!(
+                "`{program}` is not on the PATH; install {package}, or under sudo pass `env \"PATH=$PATH\"`"
+            )
+        };
+        which::which(program).map(drop).ok().with_context(hint)
+    }
+
     pub fn shell(script: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("sh");
         command.arg("-c").arg(script);

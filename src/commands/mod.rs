@@ -10,3 +10,4 @@ pub mod nmz;
 pub mod proc;
 mod replay;
 mod run;
+mod test;

@@ -7,7 +7,7 @@ use clap::{Args, Parser};
 use orchestrator_core::Server;
 use sandbox::Signals;
 
-use super::{ctl, doctor, judge, replay, run};
+use super::{ctl, doctor, judge, replay, run, test};
 use crate::options::CoreOptions;
 use crate::session::Session;
 
@@ -18,6 +18,7 @@ pub enum Arguments {
     Run(Box<run::Run>),
     Replay(replay::Replay),
     Shrink(replay::Shrink),
+    Test(test::Test),
     Ctl(ctl::Ctl),
     Judge(judge::Judge),
     Serve(Serve),
@@ -45,6 +46,7 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
         Arguments::Run(arguments) => run::run(*arguments),
         Arguments::Replay(arguments) => replay::replay(arguments),
         Arguments::Shrink(arguments) => replay::shrink(arguments),
+        Arguments::Test(arguments) => test::execute(&arguments),
         Arguments::Ctl(arguments) => ctl::execute(arguments),
         Arguments::Judge(arguments) => judge::execute(&arguments),
         Arguments::Serve(arguments) => serve(&arguments),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use campaign::{CommandLine, Options, Scenario};
+use campaign::{CommandLine, Options, Records, Scenario};
 use clap::Args;
 use inspector_fs::Model;
 use orchestrator_core::policy::{Choice, Name, Strategy};
@@ -100,17 +100,9 @@ pub fn run(arguments: Run) -> Result<u8> {
     if let Some(timeout) = arguments.timeout {
         scenario.set_timeout(timeout);
     }
-    ensure!(
-        arguments.policy.fault_rate.is_none() || scenario.faults.iter().any(|fault| fault.is_per_event()),
-        "--fault-rate needs faults to inject; add --faults drop,io-error"
-    );
 
-    let has_custom = scenario.has_custom_policy()?;
-    let policy = arguments.policy.choice(scenario.policy.or(has_custom.then_some(Name::Custom)))?;
-    ensure!(
-        has_custom || policy != Choice::Custom,
-        "the custom policy needs a script with `fn decide(event)`"
-    );
+    let usual = usual_options(&scenario, &arguments.policy, arguments.output.records())?;
+    let policy = usual.policy;
     ensure!(
         policy == Choice::Auto || arguments.strategies.is_none(),
         "--strategy belongs to the auto policy, and this run has {}",
@@ -119,21 +111,42 @@ pub fn run(arguments: Run) -> Result<u8> {
 
     let unlimited = if arguments.time.is_some() { u64::MAX } else { DEFAULT_RUNS };
     let options = Options {
-        policy,
-        strategies: arguments.strategies.unwrap_or(Strategy::ALL.into()),
-        recalls: arguments.policy.seed.or(scenario.seed).is_none(),
+        strategies: arguments.strategies.unwrap_or(usual.strategies),
         runs: arguments.runs.map_or(unlimited, NonZeroU64::get),
         time: arguments.time,
         keep_going: arguments.keep_going,
         jobs: arguments.jobs.map(|jobs| jobs.get().into()),
-        seed: arguments.policy.seed(scenario.seed),
-        records: arguments.output.records(),
+        ..usual
     };
     let runs = Some(options.runs).filter(|runs| *runs < u64::MAX);
     let (summary, is_interrupted) =
         conduct(runs, |interrupt, progress| campaign::search(&scenario, &options, interrupt, progress))?;
     let text = terminal::describe(&summary, &scenario, options.seed, None)?;
     arguments.output.conclude(&summary, &text, terminal::json(&summary, options.seed), is_interrupted)
+}
+
+pub fn usual_options(scenario: &Scenario, chosen: &PolicyOptions, records: Records) -> Result<Options> {
+    ensure!(
+        chosen.fault_rate.is_none() || scenario.faults.iter().any(|fault| fault.is_per_event()),
+        "--fault-rate needs faults to inject; add --faults drop,io-error"
+    );
+    let has_custom = scenario.has_custom_policy()?;
+    let policy = chosen.choice(scenario.policy.or(has_custom.then_some(Name::Custom)))?;
+    ensure!(
+        has_custom || policy != Choice::Custom,
+        "the custom policy needs a script with `fn decide(event)`"
+    );
+    Ok(Options {
+        policy,
+        strategies: Strategy::ALL.into(),
+        recalls: chosen.seed.or(scenario.seed).is_none(),
+        runs: DEFAULT_RUNS,
+        time: None,
+        keep_going: false,
+        jobs: None,
+        seed: chosen.seed(scenario.seed),
+        records,
+    })
 }
 
 fn load(path: &Path) -> Result<Scenario> {

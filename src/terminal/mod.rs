@@ -1,6 +1,8 @@
 //! How a campaign reads: the progress bar, the findings, the summary and its JSON.
 
+pub mod junit;
 pub mod replays;
+pub mod tests;
 
 use std::fmt::{self, Write};
 use std::io::{self, IsTerminal};
@@ -41,6 +43,11 @@ impl Progress {
         }
         Self { bar, last_line: Mutex::new(Instant::now()) }
     }
+
+    /// On standard output, above the bar. A reader that has gone stops no test.
+    pub fn print(&self, text: &str) {
+        self.bar.suspend(|| drop(io::Write::write_all(&mut anstream::stdout().lock(), text.as_bytes())));
+    }
 }
 
 impl Drop for Progress {
@@ -66,9 +73,9 @@ impl Observer for Progress {
     }
 }
 
-/// A line of the program's, without the control characters that could drive a terminal.
+/// A line of the program's, without the control characters that could drive a terminal, or what XML forbids.
 pub fn harmless(line: &str) -> String {
-    line.replace(|c: char| c.is_control() && c != '\t', "·")
+    line.replace(|c: char| (c.is_control() && c != '\t') || matches!(c, '\u{fffe}' | '\u{ffff}'), "·")
 }
 
 fn quote(log: &Log) -> String {
@@ -80,7 +87,8 @@ fn quote(log: &Log) -> String {
 fn command(verb: &str, file: &Path) -> String {
     let program = std::env::args_os().next().unwrap_or_default();
     let program = if Path::new(&program).ends_with("nmz") { Path::new("nmz") } else { Path::new(&program) };
-    format!("{} {verb} {}", program.display(), file.display())
+    shlex::try_join([&*program.to_string_lossy(), verb, &file.to_string_lossy()])
+        .expect("a path holds no NUL")
 }
 
 /// A replay has a `fidelity`.
@@ -145,8 +153,19 @@ fn describe_bugs(text: &mut String, summary: &Summary, is_replay: bool) -> fmt::
 fn describe_finding(text: &mut String, finding: &Finding) -> fmt::Result {
     let failed = finding.signature.is_some();
     let verb = if failed { "failed" } else { "could not be judged" };
-    writeln!(text, "run {} {verb} after {}: {}", finding.run, brief(finding.after), finding.reason)?;
-    let (rules, total) = &finding.rules;
+    writeln!(
+        text,
+        "run {} {verb} after {}: {}",
+        finding.run,
+        brief(finding.after),
+        tests::harmless_lines(&finding.reason)
+    )?;
+    describe_evidence(text, finding, finding.witness.as_ref())?;
+    writeln!(text)
+}
+
+fn describe_evidence(text: &mut String, finding: &Finding, witness: Option<&Log>) -> fmt::Result {
+    let (failed, (rules, total)) = (finding.signature.is_some(), &finding.rules);
     if failed {
         if !rules.is_empty() {
             writeln!(text, "  what nmz did:")?;
@@ -154,7 +173,7 @@ fn describe_finding(text: &mut String, finding: &Finding) -> fmt::Result {
             writeln!(text, "  nothing was disturbed in this run")?;
         }
         for (number, rule) in (1..).zip(rules) {
-            writeln!(text, "    {number}. {rule}")?;
+            writeln!(text, "    {number}. {}", harmless(&rule.to_string()))?;
         }
         if *total > rules.len() {
             writeln!(text, "    and {} more", total - rules.len())?;
@@ -166,11 +185,11 @@ fn describe_finding(text: &mut String, finding: &Finding) -> fmt::Result {
         finding.faults.iter().try_for_each(|line| writeln!(text, "  {line}"))?;
     }
     let losses: Vec<String> = finding.crashes.iter().flat_map(Account::lines).collect();
-    losses.iter().take(SHOWN_LOSSES).try_for_each(|line| writeln!(text, "  {line}"))?;
+    losses.iter().take(SHOWN_LOSSES).try_for_each(|line| writeln!(text, "  {}", harmless(line)))?;
     if losses.len() > SHOWN_LOSSES {
         writeln!(text, "    and more, in losses.log")?;
     }
-    text.extend(finding.witness.as_ref().map(quote));
+    text.extend(witness.map(quote));
     if failed {
         writeln!(text, "  logs:   {}", finding.folder.display())?;
         writeln!(text, "  replay: {}", command("replay", &finding.folder.join(FAILURE_FILE)))?;
@@ -178,7 +197,7 @@ fn describe_finding(text: &mut String, finding: &Finding) -> fmt::Result {
     if failed && !rules.is_empty() {
         writeln!(text, "  shrink: {}", command("shrink", &finding.folder.join(FAILURE_FILE)))?;
     }
-    writeln!(text)
+    Ok(())
 }
 
 fn describe_broken(text: &mut String, summary: &Summary, scenario: &Scenario) -> fmt::Result {

@@ -30,7 +30,7 @@ use crate::signature::signature;
 /// A program that calls [`search`](crate::search) must call [`serve`] when this is its one argument.
 pub const SUBCOMMAND: &str = "keeper";
 pub(crate) const FAULTS_LOG: &str = "faults";
-const VIOLATION_LOG: &str = "violation";
+pub const VIOLATION_LOG: &str = "violation";
 /// The most that the check of a history may take.
 pub const JUDGING_TIME: Duration = Duration::from_secs(60);
 
@@ -79,11 +79,23 @@ impl Job {
     }
 }
 
+/// What tells one failure from another.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Failing {
+    /// The program's last words.
+    #[default]
+    Said,
+    /// The reason, which nmz has worded.
+    Judged,
+    /// The reason, since a hang leaves whatever line came last.
+    Hung,
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Outcome {
     /// `None` if the run was cancelled.
     pub verdict: Option<Verdict>,
-    pub timed_out: bool,
+    pub failing: Failing,
     /// The log that says most about the verdict.
     pub witness: Option<String>,
     pub logs: Vec<Log>,
@@ -152,8 +164,7 @@ impl Outcome {
     /// The same for failures that have the same cause, as far as their words tell.
     pub fn signature(&self) -> Option<String> {
         let Some(Verdict::Failed(reason)) = &self.verdict else { return None };
-        // A hang leaves whatever line came last, and a history's evidence has no words of its own.
-        let witness = self.witness.as_deref().filter(|name| !self.timed_out && *name != VIOLATION_LOG);
+        let witness = self.witness.as_deref().filter(|_| self.failing == Failing::Said);
         Some(signature(reason, witness.and_then(|name| self.log(name)).map_or("", |log| &log.text)))
     }
 

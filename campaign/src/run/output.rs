@@ -14,6 +14,7 @@ use super::Log;
 
 /// Of each log the end is kept, since that is where a failure shows.
 const LARGEST_LOG: usize = 16 << 20;
+const ABRIDGED: &str = "[nmz: the first";
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: u64 = 64 << 10;
 
@@ -82,6 +83,12 @@ impl Output {
     }
 }
 
+impl Log {
+    pub(super) fn is_abridged(&self) -> bool {
+        self.text.starts_with(ABRIDGED)
+    }
+}
+
 fn collect(pipe: &Pipe, earlier: String, mut on_line: impl FnMut(&str)) -> String {
     let (mut reader, mut line) = (BufReader::with_capacity(LONGEST_LINE as usize, pipe), Vec::new());
     let (mut kept, mut left_out) = (VecDeque::from(earlier.into_bytes()), 0);
@@ -96,6 +103,6 @@ fn collect(pipe: &Pipe, earlier: String, mut on_line: impl FnMut(&str)) -> Strin
     if left_out == 0 {
         text.into_owned()
     } else {
-        format!("[nmz: the first {left_out} bytes were left out]\n{text}")
+        format!("{ABRIDGED} {left_out} bytes were left out]\n{text}")
     }
 }

@@ -52,7 +52,7 @@ pub fn shrink(
     let home = std::path::absolute(&options.output)?.with_file_name("").canonicalize();
     let home = home.with_context(|| format!("cannot write {}", options.output.display()))?;
     ensure!(!options.output.is_dir(), "cannot write {}: it is a folder", options.output.display());
-    build(scenario, scenario.seed.unwrap_or(0), &runner)?;
+    build(scenario, interrupt)?;
 
     let mut lab = Lab::new(admitted, &runner, observer, options.jobs, started + options.time);
     let Some(plan) = lab.acquaint(scenario.plan())? else { return Ok(None) };

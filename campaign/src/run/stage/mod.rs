@@ -18,7 +18,6 @@ use nix::unistd::Pid;
 use orchestrator_core::{Layer, Orchestrator};
 use sandbox::{Host, Launcher, Router};
 
-use super::output::Output;
 use super::{Job, Layout};
 use crate::Scenario;
 use crate::control::{self, Account, Request};
@@ -144,11 +143,21 @@ impl<'a> Stage<'a> {
         sandbox::resume(self.runs_on(places));
     }
 
+    pub fn data_of(&self, node: &str) -> PathBuf {
+        data_folder(self.scratch, node)
+    }
+
     pub fn history_file(&self) -> PathBuf {
         self.scratch.join("history")
     }
 
-    pub fn spawn(&self, place: usize, mut command: Command, output: &Output, is_traced: bool) -> Result<Pid> {
+    pub fn spawn(
+        &self,
+        place: usize,
+        mut command: Command,
+        [stdin, stdout, stderr]: [Stdio; 3],
+        is_traced: bool,
+    ) -> Result<Pid> {
         let (scenario, place) = (self.scenario, &self.places[place]);
         let nodes: Vec<&str> =
             self.places.iter().filter(|place| place.data.is_some()).map(|place| &*place.name).collect();
@@ -162,7 +171,7 @@ impl<'a> Stage<'a> {
                 command.env("TMPDIR", data);
             }
         }
-        command.stdin(Stdio::null()).stdout(output.writer()?).stderr(output.writer()?);
+        command.stdin(stdin).stdout(stdout).stderr(stderr);
         let spawn = |command| self.launcher.spawn(command, &scenario.folder, place.host.as_ref());
         match &self.tracer {
             Some(tracer) => tracer.spawn(is_traced.then_some(&place.name), command, spawn),
@@ -183,8 +192,12 @@ impl<'a> Stage<'a> {
     }
 }
 
+fn data_folder(scratch: &Path, node: &str) -> PathBuf {
+    scratch.join(format!("{node}.data"))
+}
+
 fn places(scenario: &Scenario, scratch: &Path) -> Result<Vec<Place>> {
-    let data = |index, name: &str| Some((index, scratch.join(format!("{name}.data"))));
+    let data = |index, name: &str| Some((index, data_folder(scratch, name)));
     let name = scenario.client().to_owned();
     if scenario.is_bare() {
         return Ok(vec![Place { data: data(1, &name), name, host: None, address: Ipv4Addr::LOCALHOST }]);

@@ -6,6 +6,7 @@ use nix::unistd::Pid;
 use orchestrator_core::{Action, Rule};
 
 use super::{Stop, Supervisor};
+use crate::run::Failing;
 use crate::run::Log;
 
 const LOG: &str = "deadlock";
@@ -39,7 +40,7 @@ impl Supervisor<'_> {
             return Err(Stop::Failed {
                 reason: "workload deadlocked".to_owned(),
                 witness: LOG.to_owned(),
-                timed_out: false,
+                kind: Failing::Said,
             });
         }
         Ok(())

@@ -3,17 +3,18 @@
 mod crashes;
 mod deadlock;
 mod nodes;
+mod oracles;
 mod outages;
 mod requests;
 mod steps;
 mod verdict;
 
 use std::collections::{HashMap, HashSet};
-use std::io::{BufReader, Read};
+use std::io::{BufReader, PipeWriter, Read};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, ExitStatus};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -34,11 +35,12 @@ use self::outages::Outage;
 use super::output::Output;
 use super::stage::Stage;
 use super::survey::Survey;
-use super::{Job, Layout, Log, Outcome};
+use super::{Failing, Job, Layout, Log, Outcome};
 use crate::Scenario;
 use crate::control::{Account, Request};
 use crate::extension::{self, Hooks};
 use crate::node::CLIENT;
+use crate::oracle::Oracles;
 use crate::wire::receive_next;
 
 const WATCHER_LOG: &str = "watcher";
@@ -59,14 +61,18 @@ enum Message {
 
 /// Why a run ends before its last step.
 enum Stop {
-    Failed { reason: String, witness: String, timed_out: bool },
+    Failed { reason: String, witness: String, kind: Failing },
     Cancelled,
     Error(anyhow::Error),
 }
 
 impl Stop {
     fn failed(witness: &str, reason: String) -> Self {
-        Self::Failed { reason, witness: witness.to_owned(), timed_out: false }
+        Self::Failed { reason, witness: witness.to_owned(), kind: Failing::Said }
+    }
+
+    fn objected(witness: &str, reason: String) -> Self {
+        Self::Failed { reason, witness: witness.to_owned(), kind: Failing::Judged }
     }
 }
 
@@ -98,6 +104,11 @@ struct Supervisor<'a> {
     excused: Arc<Mutex<HashSet<String>>>,
     /// A bare command was crashed, so how it ended says nothing.
     cut_off: bool,
+    oracles: Oracles,
+    /// How the workload ended, if oracles are to judge it.
+    ending: Option<ExitStatus>,
+    /// The logs of those that ended badly, where a fault is expected.
+    collapses: Vec<(String, ExitStatus)>,
     boot_length: Duration,
     workload_started: Option<Instant>,
     /// Known once it has ended.
@@ -122,6 +133,8 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
     let mut messages = BufReader::new(campaign.try_clone()?);
     let layout: Layout = receive_next(&mut messages)?;
     let scenario = &layout.scenario;
+    // Before a mount of this process can cover them.
+    let oracles = Oracles::load(scenario)?;
     let (post, inbox) = crossbeam_channel::unbounded();
 
     let excused = Arc::new(Mutex::new(HashSet::new()));
@@ -170,6 +183,9 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
         own_logs: Vec::new(),
         excused,
         cut_off: false,
+        oracles,
+        ending: None,
+        collapses: Vec::new(),
         boot_length: Duration::ZERO,
         workload_started: None,
         workload_length: None,
@@ -252,20 +268,23 @@ impl Supervisor<'_> {
 
     fn finish_step(&mut self, name: &str, step: Pid) -> Result<(), Stop> {
         self.step = (name.to_owned(), format!("{name} did not finish"));
-        match self.await_exit(step)? {
-            status if status.success() => Ok(()),
-            status => Err(Stop::failed(name, format!("{name} {}", describe(status)))),
-        }
+        require_success(name, self.await_exit(step)?)
+    }
+
+    fn spawn(&mut self, place: usize, log: &str, command: Command) -> Result<Pid> {
+        let streams =
+            [Stdio::null(), self.log_writer(place, log)?.into(), self.log_writer(place, log)?.into()];
+        let is_disturbed = log == "workload" || log == self.stage.places[place].name;
+        self.stage.spawn(place, command, streams, is_disturbed)
     }
 
     /// Commands with the same `log` share it.
-    fn spawn(&mut self, place: usize, log: &str, command: Command) -> Result<Pid> {
+    fn log_writer(&mut self, place: usize, log: &str) -> Result<PipeWriter> {
         let known = self.outputs.iter().position(|output| output.name == log);
         if known.is_none() {
             self.open_log(place, log, String::new(), |_| ())?;
         }
-        let is_disturbed = log == "workload" || log == self.stage.places[place].name;
-        self.stage.spawn(place, command, &self.outputs[known.unwrap_or(self.outputs.len() - 1)], is_disturbed)
+        Ok(self.outputs[known.unwrap_or(self.outputs.len() - 1)].writer()?)
     }
 
     fn open_log(
@@ -336,7 +355,7 @@ impl Supervisor<'_> {
             return Err(Stop::Failed {
                 reason: format!("{hang} within {}", brief(timeout)),
                 witness,
-                timed_out: true,
+                kind: Failing::Hung,
             });
         }
         // A hung program that is disturbed without a break would never use up its time.
@@ -352,8 +371,8 @@ impl Supervisor<'_> {
             if let Some(place) = self.nodes.iter().position(|node| node.process == Some(process)) {
                 self.node_exited(place, status)?;
             }
-            if let Some(node) = self.nodes.iter_mut().find(|node| node.killed == Some(process)) {
-                node.confirm_kill(status)?;
+            if let Some(place) = self.nodes.iter().position(|node| node.killed == Some(process)) {
+                self.confirm_kill(place, status)?;
             }
             self.probe.note_exit(process, status);
             self.awaited.entry(process).and_modify(|ending| *ending = Some(status));
@@ -365,6 +384,10 @@ impl Supervisor<'_> {
         self.core.calm();
         self.warnings.extend(self.stage.leave_threads());
     }
+}
+
+fn require_success(step: &str, status: ExitStatus) -> Result<(), Stop> {
+    if status.success() { Ok(()) } else { Err(Stop::failed(step, format!("{step} {}", describe(status)))) }
 }
 
 fn describe(status: ExitStatus) -> String {

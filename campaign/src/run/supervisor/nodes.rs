@@ -69,15 +69,6 @@ impl<'a> NodeState<'a> {
         }
     }
 
-    /// It may have been dying of its own accord.
-    pub fn confirm_kill(&mut self, status: ExitStatus) -> Result<(), Stop> {
-        self.killed = None;
-        if status.signal() == Some(Signal::SIGKILL as i32) {
-            return Ok(());
-        }
-        Err(Stop::failed(&self.instance.name, format!("{} {}", self.instance.name, describe(status))))
-    }
-
     fn aftermath(&self) -> String {
         self.downfall.map(|downfall| format!(" after {downfall}")).unwrap_or_default()
     }
@@ -132,8 +123,32 @@ impl Supervisor<'_> {
             self.take_down(&[place], "it gave up on an I/O error");
             return Ok(());
         }
+        if self.note_collapse(place, status) {
+            self.nodes[place].process = None;
+            self.take_down(&[place], "its expected fault");
+            return Ok(());
+        }
         let hint = if status.success() { " (a node's command must stay in the foreground)" } else { "" };
         Err(Stop::failed(&name, format!("{name} {}{aftermath}{hint}", describe(status))))
+    }
+
+    /// It may have been dying of its own accord.
+    pub(super) fn confirm_kill(&mut self, place: usize, status: ExitStatus) -> Result<(), Stop> {
+        self.nodes[place].killed = None;
+        if status.signal() == Some(Signal::SIGKILL as i32) || self.note_collapse(place, status) {
+            return Ok(());
+        }
+        let name = &self.nodes[place].instance.name;
+        Err(Stop::failed(name, format!("{name} {}", describe(status))))
+    }
+
+    /// Returns whether this may be the expected fault, which each node can have once.
+    fn note_collapse(&mut self, place: usize, status: ExitStatus) -> bool {
+        let name = &self.nodes[place].instance.name;
+        let is_first = self.collapses.iter().all(|(log, _)| log != name);
+        let is_expected = self.oracles.fault.is_some() && !status.success() && is_first;
+        self.collapses.extend(is_expected.then(|| (name.clone(), status)));
+        is_expected
     }
 
     pub(super) fn await_nodes(&mut self) -> Result<(), Stop> {

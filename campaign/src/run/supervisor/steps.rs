@@ -1,6 +1,6 @@
 //! The course of a run: init, start-up, setup, workload, check.
 
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
@@ -8,7 +8,8 @@ use orchestrator_core::duration::brief;
 use orchestrator_core::{Detail, Event, Op, Orchestrator, Phase};
 use sandbox::Launcher;
 
-use super::{Stop, Supervisor};
+use super::{Stop, Supervisor, require_success};
+use crate::run::Failing;
 use crate::run::output::Output;
 use crate::{CommandLine, extension};
 
@@ -31,17 +32,19 @@ impl Supervisor<'_> {
         self.workload_started = Some(Instant::now());
         self.core.enter(Phase::Workload);
         self.stage.tracer.iter().for_each(|tracer| tracer.begin_workload(self.job.study));
-        let workload = self.start_step(client, "workload", command_of(&scenario.workload))?;
+        let workload = match &scenario.vector {
+            Some(vector) => self.start_vector(vector, command_of(&scenario.workload))?,
+            None => self.start_step(client, "workload", command_of(&scenario.workload))?,
+        };
         self.stage.scan_threads(client)?;
         self.step = ("workload".to_owned(), "workload did not finish".to_owned());
         let was_idle = self.stop_if_idle(workload)?;
         if !was_idle {
             self.watch_for_deadlock(workload)?;
         }
-        match self.finish_step("workload", workload) {
-            Err(Stop::Failed { witness, timed_out: false, .. })
-                if witness == "workload" && (was_idle || self.is_left_to_check()) => {}
-            ended => ended?,
+        let status = self.await_exit(workload)?;
+        if !self.is_left_to_check() {
+            self.judge_exit(status, was_idle)?;
         }
         self.workload_length = self.workload_started.map(|started| started.elapsed());
         self.wind_down()?;
@@ -50,7 +53,22 @@ impl Supervisor<'_> {
         if let Some(check) = &scenario.check {
             self.check(check)?;
         }
+        if self.ending.is_some() {
+            self.judge_leftovers()?;
+        }
         self.reap()
+    }
+
+    fn judge_exit(&mut self, status: ExitStatus, was_idle: bool) -> Result<(), Stop> {
+        self.ending = Some(status);
+        if self.oracles.fault.is_some() {
+            // A machine that has crashed may just fall silent.
+            if !status.success() && (!was_idle || self.collapses.is_empty()) {
+                self.collapses.push(("workload".to_owned(), status));
+            }
+            return Ok(());
+        }
+        if was_idle || self.scenario.vector.is_some() { Ok(()) } else { require_success("workload", status) }
     }
 
     /// A node may still be giving up on an I/O error. The check is repeated once it is back.
@@ -58,8 +76,7 @@ impl Supervisor<'_> {
         loop {
             let surrenders = self.surrenders;
             let result = self.run_step("check", Launcher::shell(script));
-            let check_failed =
-                matches!(&result, Err(Stop::Failed { witness, timed_out: false, .. }) if witness == "check");
+            let check_failed = matches!(&result, Err(Stop::Failed { witness, kind: Failing::Said, .. }) if witness == "check");
             if self.scenario.is_bare() || !check_failed {
                 return result;
             }

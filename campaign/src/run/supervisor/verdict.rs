@@ -21,7 +21,7 @@ use super::{Message, Stop, Supervisor};
 use crate::control::Account;
 use crate::run::output::Output;
 use crate::run::survey::Survey;
-use crate::run::{FAULTS_LOG, JUDGING_TIME, Log, Outcome, VIOLATION_LOG};
+use crate::run::{FAULTS_LOG, Failing, JUDGING_TIME, Log, Outcome, VIOLATION_LOG};
 
 /// Of a history the start is kept, since evidence counts its lines.
 const KEPT_OF_PASSED: u64 = 16 << 20;
@@ -33,17 +33,20 @@ impl Supervisor<'_> {
         self.calm();
         let servers = self.stage.links().map(Links::servers).unwrap_or_default();
         let trouble = self.stage.trouble(&mut self.warnings).or(self.mishap.take());
-        let findings =
-            end_all_processes(self.stage.tracer.as_ref(), result.is_err() || self.scenario.history.is_some());
+        let may_fail = result.is_err() || self.scenario.is_judged_afterwards();
+        let findings = end_all_processes(self.stage.tracer.as_ref(), may_fail);
         self.warnings.extend(findings.warnings);
-        let result = result.and_then(|()| self.judge_history());
+        let logs = Vec::from_iter(self.outputs.drain(..).map(Output::finish));
+        let result = result
+            .and_then(|()| self.ending.map_or(Ok(()), |status| self.judge_output(status, &logs)))
+            .and_then(|()| self.judge_history());
         let mut own_logs = std::mem::take(&mut self.own_logs);
         match self.history_log(result.is_ok()) {
             Ok(log) => own_logs.push(log),
             Err(error) => self.warnings.push(format!("cannot keep $NMZ_HISTORY as operations.log: {error}")),
         }
 
-        let (mut witness, mut timed_out) = (self.step.0, false);
+        let (mut witness, mut failing) = (self.step.0, Failing::Said);
         let verdict = match (result, trouble) {
             (Ok(()), trouble) => {
                 self.warnings.extend(trouble);
@@ -54,20 +57,19 @@ impl Supervisor<'_> {
             (Err(Stop::Failed { reason, .. }), Some(trouble)) => {
                 Some(Verdict::Error(format!("{trouble} (then {reason})")))
             }
-            (Err(Stop::Failed { reason, witness: log, timed_out: hung }), None) => {
-                (witness, timed_out) = (log, hung);
+            (Err(Stop::Failed { reason, witness: log, kind }), None) => {
+                (witness, failing) = (log, kind);
                 Some(Verdict::Failed(reason))
             }
         };
         let lost = self.crashes.iter().flat_map(Account::lines).map(|line| line + "\n");
         own_logs.extend([Log::new("losses", lost.collect()), Log::new(FAULTS_LOG, self.timeline)]);
-        let logs = self.outputs.into_iter().map(Output::finish).chain(own_logs);
-        let logs = logs.filter(|log| !log.text.is_empty()).collect();
+        let logs = logs.into_iter().chain(own_logs).filter(|log| !log.text.is_empty()).collect();
         let (report, warnings) = (self.core.report(), self.warnings);
         let Survey { sites, hasty, .. } = std::mem::take(&mut *self.survey.lock());
         Ok(Outcome {
             verdict,
-            timed_out,
+            failing,
             witness: Some(witness),
             logs,
             report,
@@ -110,7 +112,7 @@ impl Supervisor<'_> {
             Judgement::Vacuous => self.warnings.push(format!("in a disturbed run, {nothing}")),
             Judgement::Violated { reason, evidence } => {
                 self.own_logs.push(Log::new(VIOLATION_LOG, evidence.join("\n") + "\n"));
-                return Err(Stop::failed(VIOLATION_LOG, reason));
+                return Err(Stop::objected(VIOLATION_LOG, reason));
             }
         }
         Ok(())

@@ -1,0 +1,3 @@
+cmake_minimum_required(VERSION 3.19)
+project(clamp C)
+add_library(clamp SHARED clamp.c)

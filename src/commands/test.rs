@@ -1,0 +1,160 @@
+//! `nmz test`
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anstream::ColorChoice;
+use anyhow::{Context, Result};
+use campaign::{Options, Records, Scenario};
+use clap::Args;
+use corpus::{Case, Session, Status};
+use orchestrator_core::duration;
+use regex::Regex;
+use sandbox::Invoker;
+use sandbox::privileges::{self, Ability};
+
+use super::conduct::{INTERRUPTED, conduct};
+use super::run::usual_options;
+use crate::entry::ERROR;
+use crate::options::PolicyOptions;
+use crate::terminal::{harmless, junit, tests};
+
+/// Runs every case below a folder, each under many schedules
+#[derive(Args)]
+#[command(
+    after_help = "A case is a folder with nmz.toml, with failure files, or with test_case/ and test_vectors/*.json.
+
+Exit status: 0 if nothing failed, 1 if a test failed or no case was found, 2 on a missing tool or another error.
+
+Example:
+  sudo nmz test examples/corpus --keep-going --junit-xml results.xml"
+)]
+pub struct Test {
+    #[arg(default_value = ".")]
+    dir: PathBuf,
+    /// Runs for each test, of which the first is undisturbed
+    #[arg(long, value_name = "N", default_value = "20")]
+    runs: NonZeroU64,
+    /// Runs side by side, or 0 for one on each core
+    #[arg(short, long, value_name = "N", default_value = "0")]
+    jobs: u16,
+    /// Only cases whose path below DIR matches. Repeatable
+    #[arg(short, long = "match", value_name = "REGEX")]
+    matches: Vec<Regex>,
+    /// Only cases in or below this folder of DIR. Repeatable
+    #[arg(short, long = "subset", value_name = "PATH")]
+    subsets: Vec<PathBuf>,
+    /// Names the cases, and runs nothing
+    #[arg(long)]
+    list: bool,
+    /// Carries on after a test that did not pass
+    #[arg(long)]
+    keep_going: bool,
+    /// For each step of a build
+    #[arg(long, value_name = "DURATION", value_parser = seconds_or_duration, default_value = "10m")]
+    build_timeout: Duration,
+    /// For each run [default: the scenario's, or 60s for a vector]
+    #[arg(long, value_name = "DURATION", value_parser = seconds_or_duration)]
+    test_timeout: Option<Duration>,
+    /// Shows whole diffs and build logs
+    #[arg(short, long)]
+    verbose: bool,
+    /// Prints no colours, even on a terminal
+    #[arg(long)]
+    no_color: bool,
+    /// Writes the results as JUnit XML
+    #[arg(short = 'x', long, value_name = "FILE")]
+    junit_xml: Option<PathBuf>,
+    /// Where history, logs and failure files are kept
+    #[arg(long, value_name = "DIR", default_value = ".nmz")]
+    store: PathBuf,
+    #[command(flatten)]
+    policy: PolicyOptions,
+}
+
+fn seconds_or_duration(text: &str) -> Result<Duration, String> {
+    let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
+    let time = duration::parse(&format!("{text}{unit}")).map_err(|error| error.to_string())?;
+    if time.is_zero() { Err("it must be more than zero".to_owned()) } else { Ok(time) }
+}
+
+pub fn execute(arguments: &Test) -> Result<u8> {
+    Invoker::adopt_for_files()?;
+    if arguments.no_color {
+        ColorChoice::Never.write_global();
+    }
+    let cases = arguments.select()?;
+    if cases.is_empty() {
+        let chosen = if arguments.matches.is_empty() && arguments.subsets.is_empty() {
+            ""
+        } else {
+            " that the options select"
+        };
+        log::error!("{} holds no case{chosen}; see nmz test --help", arguments.dir.display());
+        return Ok(1);
+    }
+    if arguments.list {
+        cases.iter().try_for_each(|case| writeln!(io::stdout(), "{}", harmless(&case.name)))?;
+        return Ok(0);
+    }
+    cases.iter().try_for_each(Case::require_tools)?;
+    privileges::require(&[Ability::Namespaces])?;
+    // Now, so that neither a bad path nor an old report shows only after the tests.
+    let create =
+        |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
+    let (report, began) = (arguments.junit_xml.as_ref().map(create).transpose()?, Instant::now());
+
+    let (suites, is_interrupted) = arguments.run(&cases)?;
+    if let Some(report) = report {
+        junit::write(report, &cases, &suites, began.elapsed()).context("cannot write the JUnit report")?;
+    }
+    write!(anstream::stdout(), "{}", tests::summary(&cases, &suites, began.elapsed()))?;
+    let any = |status| suites.iter().flatten().any(|test| test.status == status);
+    let codes = [(any(Status::Failed), 1), (any(Status::Error), ERROR), (is_interrupted, INTERRUPTED)];
+    Ok(codes.into_iter().find_map(|(applies, code)| applies.then_some(code)).unwrap_or(0))
+}
+
+impl Test {
+    fn select(&self) -> Result<Vec<Case>> {
+        let mut cases = corpus::discover(&self.dir)?;
+        let locate = |subset: &PathBuf| {
+            let folder = self.dir.join(subset);
+            folder.canonicalize().with_context(|| format!("cannot read the subset {}", folder.display()))
+        };
+        let subsets = self.subsets.iter().map(locate).collect::<Result<Vec<_>>>()?;
+        cases.retain(|case| {
+            subsets.is_empty() || subsets.iter().any(|subset| case.folder.starts_with(subset))
+        });
+        cases.retain(|case| {
+            self.matches.is_empty() || self.matches.iter().any(|regex| regex.is_match(&case.name))
+        });
+        Ok(cases)
+    }
+
+    fn run(&self, cases: &[Case]) -> Result<(Vec<Vec<corpus::Test>>, bool)> {
+        let options = |scenario: &Scenario| {
+            let records = Records { store: self.store.clone(), captures: false };
+            Ok(Options { runs: self.runs.get(), ..usual_options(scenario, &self.policy, records)? })
+        };
+        let jobs = if self.jobs == 0 { thread::available_parallelism()?.get() } else { self.jobs.into() };
+        conduct(None, |interrupt, progress| {
+            let on_test =
+                |case: &Case, test: &corpus::Test| progress.print(&tests::describe(case, test, self.verbose));
+            let Self { keep_going, build_timeout, test_timeout, .. } = *self;
+            Ok(Session {
+                options: &options,
+                jobs,
+                keep_going,
+                build_timeout,
+                test_timeout,
+                interrupt,
+                on_test: &on_test,
+            }
+            .run(cases))
+        })
+    }
+}
