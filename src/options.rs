@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use orchestrator_core::ThreadPolicy;
 use orchestrator_core::policy::{Choice, Delay, Name};
+use orchestrator_core::{ThreadPolicy, duration};
 
 #[derive(Args)]
 #[command(next_help_heading = "Policy")]
@@ -96,4 +97,9 @@ fn probability(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|value| (0.0..=1.0).contains(value))
         .ok_or("expected a number from 0 to 1, such as 0.01")
+}
+
+pub fn seconds_or_duration(text: &str) -> Result<Duration, String> {
+    let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
+    duration::parse(&format!("{text}{unit}")).map_err(|error| error.to_string())
 }

@@ -10,7 +10,7 @@ use orchestrator_core::{Fired, Report, Rule};
 
 use crate::conduct::{admit, build};
 use crate::loosen::loosen;
-use crate::run::{Job, Outcome};
+use crate::run::{Job, Keeping, Outcome};
 use crate::summary::Ledger;
 use crate::trials::Runner;
 use crate::{Interrupt, Observer, Rate, Records, Scenario, Summary};
@@ -50,7 +50,12 @@ pub fn replay(
     observer: &dyn Observer,
 ) -> Result<(Summary, Fidelity)> {
     let seed = scenario.seed.unwrap_or(0);
-    let mut job = Job { captures: records.captures, ..Job::new(admit(scenario)?, seed) };
+    let mut job = Job {
+        captures: records.captures,
+        keeping: Keeping::Whole,
+        origin: history::REPLAY.to_owned(),
+        ..Job::new(admit(scenario)?, seed)
+    };
     let (runner, mut fidelity) = (Runner::new(interrupt), Fidelity::default());
     let mut ledger = Ledger::open(records, scenario, Choice::Dumb, seed, observer)?;
     build(scenario, interrupt)?;

@@ -16,6 +16,7 @@ use crate::toml_file;
 
 /// A change to the keys that failure files hold raises it, and keeps older ones readable.
 const FORMAT: u32 = 5;
+const LONGEST_TITLE: usize = 80;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -209,6 +210,29 @@ impl Scenario {
     pub(crate) fn plan(&self) -> Plan {
         let (rules, leader) = (self.rules.clone(), self.leader.clone());
         Plan { seed: self.seed.unwrap_or(0), rules, leader, study: None }
+    }
+
+    /// The same for a scenario and for its failure files.
+    pub(crate) fn subject(&self) -> Result<String> {
+        let plain = Self {
+            signature: None,
+            seed: None,
+            timeout: None,
+            policy: None,
+            leader: None,
+            rules: Vec::new(),
+            ..self.clone()
+        };
+        Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(plain.to_toml()?.as_bytes())))
+    }
+
+    pub(crate) fn title(&self) -> String {
+        let workload = match &self.workload {
+            CommandLine::Shell(script) => Vec::from_iter(script.split_whitespace()).join(" "),
+            CommandLine::Arguments(words) => words.join(" "),
+        };
+        let title = format!("{}: {workload}", self.folder.file_name().unwrap_or_default().display());
+        title.chars().take(LONGEST_TITLE).collect()
     }
 
     /// `reason` heads it as a comment.

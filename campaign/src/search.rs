@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::agenda::{Agenda, Move};
 use crate::conduct::{admit, build, jobs_that_fit};
-use crate::run::{Failing, Job, Log, Outcome};
+use crate::run::{Failing, Job, Keeping, Log, Outcome};
 use crate::summary::Ledger;
 use crate::trials::Runner;
 use crate::{Interrupt, Observer, Records, Scenario, Summary};
@@ -190,7 +190,10 @@ impl Campaign<'_> {
         *started += 1;
         let seed = Dice::new(self.options.seed).fork(*started).below(SEED_BOUND);
         let (captures, is_proven) = (self.options.records.captures, agenda.is_some());
-        let mut job = Job { policy, captures, is_proven, ..Job::new(self.scenario.clone(), seed) };
+        let keeping = if is_proven { Keeping::Brief } else { Keeping::Whole };
+        let origin = "undisturbed".to_owned();
+        let mut job =
+            Job { policy, captures, is_proven, keeping, origin, ..Job::new(self.scenario.clone(), seed) };
         if !disturbed {
             job.scenario.rules.clear();
         }

@@ -1,7 +1,7 @@
 //! What a campaign has found so far, kept in the store as it comes in.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use history::{CampaignId, RunId, Store, Verdict};
-use orchestrator_core::policy::Choice;
+use orchestrator_core::policy::{Choice, orders};
 use orchestrator_core::{Course, Layer, Rule, Tally};
 
 use crate::Scenario;
 use crate::control::Account;
 use crate::loosen::loosen;
 use crate::memory::Memory;
-use crate::run::{FAULTS_LOG, Job, Log, Outcome};
+use crate::run::{FAULTS_LOG, Job, Keeping, Log, Outcome};
 use crate::signature::lines_after_cause;
 
 pub const FAILURE_FILE: &str = "failure.toml";
@@ -89,6 +89,8 @@ pub struct Finding {
     pub crashes: Vec<Account>,
 }
 
+const BRIEF_LOG: usize = 4 << 10;
+const MOST_ORDERS: usize = 1 << 20;
 const SHOWN_RULES: usize = 10;
 const SHOWN_LOSSES: usize = 1000;
 const SHOWN_LINES: usize = 15;
@@ -102,6 +104,8 @@ pub(crate) struct Ledger<'a> {
     observer: &'a dyn Observer,
     started: Instant,
     warned: Vec<String>,
+    /// Those that any run has had.
+    orders: HashSet<u64>,
     /// As TOML.
     scenario: String,
     /// The course of an undisturbed run, which shows what differs from run to run.
@@ -119,8 +123,14 @@ impl<'a> Ledger<'a> {
     ) -> Result<Self> {
         ensure!(!captures || scenario.inspects(Layer::Net), "--pcap needs packets to be inspected");
         let (store, text) = (Store::open(folder)?, scenario.to_toml()?);
-        let campaign =
-            store.add_campaign(&history::Campaign { scenario: &text, policy: policy.name(), seed })?;
+        let (subject, title) = (&scenario.subject()?, &scenario.title());
+        let campaign = store.add_campaign(&history::Campaign {
+            scenario: &text,
+            subject,
+            title,
+            policy: policy.name(),
+            seed,
+        })?;
         let summary = Summary { idle_rules: scenario.rules.clone(), ..Summary::default() };
         Ok(Self {
             store,
@@ -129,6 +139,7 @@ impl<'a> Ledger<'a> {
             observer,
             started: Instant::now(),
             warned: Vec::new(),
+            orders: HashSet::new(),
             scenario: text,
             usual: None,
             summary,
@@ -168,21 +179,39 @@ impl<'a> Ledger<'a> {
     }
 
     /// A cancelled run is not recorded.
-    pub fn record(&mut self, job: &Job, disturbed: bool, outcome: &Outcome) -> Result<()> {
+    pub fn record<'b>(&mut self, job: &Job, disturbed: bool, outcome: &'b Outcome) -> Result<()> {
         let Some(verdict) = &outcome.verdict else { return Ok(()) };
         let (attempt, fired) = (self.summary.runs() + 1, outcome.fired(0));
         let reason = verdict.reason().filter(|_| outcome.failed());
         let failure_file = reason.map(|reason| self.failure_file(job, outcome, reason)).transpose()?;
-        let mut files: Vec<_> =
-            outcome.logs.iter().map(|log| (format!("{}.log", log.name), &*log.text)).collect();
-        files.extend(failure_file.as_deref().map(|text| (FAILURE_FILE.to_owned(), text)));
+        let is_brief = *verdict == Verdict::Passed && job.keeping == Keeping::Brief;
+        let file = |log: &'b Log| {
+            (format!("{}.log", log.name), if is_brief { log.end(BRIEF_LOG) } else { (&log.text).into() })
+        };
+        let mut files = Vec::from_iter(outcome.logs.iter().map(file));
+        files.extend(failure_file.map(|text| (FAILURE_FILE.to_owned(), text.into())));
         // The policy's decisions follow from the seed, and only a failure makes them worth their space.
         let given = Vec::from_iter(outcome.report.rules.iter().filter(|given| given.times > 0).cloned());
         let rules = if outcome.failed() { &fired } else { &given };
         let Outcome { length, cpu, .. } = *outcome;
         let tally = outcome.report.tally;
-        let record =
-            history::Run { attempt, seed: job.seed, disturbed, verdict, length, cpu, tally, rules, files };
+        self.orders.extend(orders(&outcome.report.course).take(MOST_ORDERS - self.orders.len()));
+        let record = history::Run {
+            attempt,
+            seed: job.seed,
+            disturbed,
+            origin: &job.origin,
+            verdict,
+            signature: outcome.signature(),
+            witness: outcome.witness.as_deref(),
+            length,
+            cpu,
+            tally,
+            orders: self.orders.len(),
+            rules,
+            trail: outcome.trail.as_ref(),
+            files,
+        };
         let run = self.store.add_run(self.campaign, &record)?;
         if let Some(capture) = &outcome.capture {
             keep_capture(capture, &Store::run_folder(self.store_folder, run))
@@ -240,7 +269,7 @@ impl<'a> Ledger<'a> {
 
 impl Log {
     /// Its last lines, after those that name the cause if a backtrace has pushed them out.
-    pub(crate) fn tail(self) -> Self {
+    pub fn tail(self) -> Self {
         let mut lines = Vec::from_iter(self.text.lines().rev().take(SHOWN_LINES));
         if let Some(after) = lines_after_cause(&self.text).filter(|after| *after >= SHOWN_LINES) {
             lines.truncate(SHOWN_LINES - SHOWN_OF_CAUSE - 1);

@@ -3,23 +3,31 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use history::{Campaign, Run, RunId, Store, Verdict};
+use orchestrator_core::Trail;
 use rusqlite::Connection;
 use tempfile::TempDir;
 
 fn add_runs(folder: &Path, runs: u64) -> Vec<RunId> {
     let mut store = Store::open(folder).unwrap();
-    let campaign = store.add_campaign(&Campaign { scenario: "", policy: "auto", seed: u64::MAX }).unwrap();
+    let campaign = store
+        .add_campaign(&Campaign { scenario: "", subject: "", title: "", policy: "auto", seed: u64::MAX })
+        .unwrap();
     let verdict = &Verdict::Failed("it's \"gone\"; --".to_owned());
     let run = |attempt| Run {
         attempt,
         seed: u64::MAX,
         disturbed: true,
+        origin: "hold",
         verdict,
+        signature: None,
+        witness: None,
+        orders: 0,
+        trail: None,
         length: Duration::ZERO,
         cpu: Duration::ZERO,
         tally: Default::default(),
         rules: &[],
-        files: vec![("a.log".to_owned(), "text")],
+        files: vec![("a.log".to_owned(), "text".into())],
     };
     (1..=runs).map(|attempt| store.add_run(campaign, &run(attempt)).unwrap()).collect()
 }
@@ -63,21 +71,46 @@ fn what_is_not_a_store_of_this_format_is_left_alone() {
     let later = TempDir::new().unwrap();
     Connection::open(later.path().join("history.sqlite"))
         .unwrap()
-        .pragma_update(None, "user_version", 3)
+        .pragma_update(None, "user_version", 4)
         .unwrap();
-    assert!(refusal(later.path()).contains("has format 3"));
+    assert!(refusal(later.path()).contains("has format 4"));
 }
 
 #[test]
-fn a_store_of_format_1_keeps_its_runs_and_gains_memories() {
-    let folder = TempDir::new().unwrap();
-    add_runs(folder.path(), 2);
-    let database = Connection::open(folder.path().join("history.sqlite")).unwrap();
-    database.execute_batch("DROP TABLE memories; PRAGMA user_version = 1").unwrap();
+fn stores_of_earlier_formats_keep_their_runs() {
+    let formats = [include_str!("../src/schema.sql"), include_str!("../src/memories.sql")];
+    for format in 1..=formats.len() {
+        let folder = TempDir::new().unwrap();
+        let run = r#"INSERT INTO campaigns (scenario, policy, seed) VALUES ('', 'auto', '1');
+            INSERT INTO runs VALUES (1, 1, 1, '2027-01-01T00:00:00.000Z', '1', 1, 'failed', 'check exited 1', 1, 1, 0, 0, 0,
+                                     '[{"rule": {"when": {"op": "write"}, "do": "io-error"}, "times": 1}]');"#;
+        let database = Connection::open(folder.path().join("history.sqlite")).unwrap();
+        database
+            .execute_batch(&format!("{}{run} PRAGMA user_version = {format}", formats[..format].concat()))
+            .unwrap();
 
-    assert_eq!(add_runs(folder.path(), 1), [3]);
-    assert_eq!(database.query_row("SELECT count(*) FROM runs", [], |row| row.get(0)), Ok(3));
-    let store = Store::open(folder.path()).unwrap();
-    store.remember("a", "old").and(store.remember("a", "new")).unwrap();
-    assert_eq!([store.recall("a").unwrap(), store.recall("b").unwrap()], [Some("new".to_owned()), None]);
+        assert_eq!(add_runs(folder.path(), 1), [2]);
+        let store = Store::open(folder.path()).unwrap();
+        assert_eq!(store.entry(1).unwrap().signature.as_deref(), Some("check exited 1"));
+        let mut page = Vec::new();
+        history::report::write_page(&store, &[], &mut page).unwrap();
+        assert!(String::from_utf8(page).unwrap().contains("fail every write with an I/O error"));
+        store.remember("a", "old").and(store.remember("a", "new")).unwrap();
+        assert_eq!([store.recall("a").unwrap(), store.recall("b").unwrap()], [Some("new".to_owned()), None]);
+    }
+}
+
+#[test]
+fn a_trail_of_format_3_still_reads() {
+    let trail: Trail = serde_json::from_str(
+        r#"{"zero": 5, "kinds": [{"class": {"boot": false, "node": "a", "op": "send", "target": "b:1"}, "message": "PUT", "count": 2}],
+            "names": ["", "a", "b"], "left_out": 1, "bands": [{"from": 6, "to": null, "nodes": ["a"], "text": "pause a"}],
+            "steps": [{"at": 7, "held": 3, "fate": "held", "kind": 0, "nth": 2, "actor": 1, "receiver": 2, "length": 4, "text": "PUT k"}]}"#,
+    )
+    .unwrap();
+    let step = &trail.steps[0];
+    assert_eq!(
+        (&*trail.words(step), trail.name(step.receiver), trail.end()),
+        ("a's 2nd PUT message to b:1", "b", 10)
+    );
 }

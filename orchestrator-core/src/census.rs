@@ -87,6 +87,12 @@ impl Census {
         &self.classes[&standing.key.class].seen.class
     }
 
+    /// The one among which `standing.kind` counts, with no events yet.
+    pub fn kind(&self, standing: Standing) -> Kind {
+        let message = standing.entry.and_then(|entry| self.course.kinds[entry].message.clone());
+        Kind { class: self.class(standing).clone(), message, count: 0 }
+    }
+
     /// The triggers worth trying on the event.
     pub fn watches(&self, standing: Standing) -> &[Watch] {
         &self.classes[&standing.key.class].watches

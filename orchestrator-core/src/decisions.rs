@@ -6,9 +6,13 @@ use crate::holds::Holds;
 use crate::policy::Lull;
 use crate::{Action, Fired, Rule, Ticket};
 
+/// That many rules take about 50 MB.
+const MOST: usize = 50_000;
+
 #[derive(Default)]
 pub(crate) struct Decisions {
     pub made: Vec<Fired>,
+    pub unrecorded: u64,
     /// The holds that a lull may end, each with its index, the latest last.
     yielding: Vec<(Ticket, usize)>,
     /// When one of them last began or was ended.
@@ -17,12 +21,15 @@ pub(crate) struct Decisions {
 
 impl Decisions {
     pub fn add(&mut self, rule: Rule, now: Duration) {
+        if self.made.len() == MOST {
+            return self.unrecorded += 1;
+        }
         self.made.push(Fired { rule, times: 1, was_awaited: false, at: now.as_micros() as u64 });
     }
 
     /// Lets a lull end the hold that was added last.
     pub fn let_yield(&mut self, ticket: Ticket, now: Duration) {
-        self.yielding.push((ticket, self.made.len() - 1));
+        self.yielding.push((ticket, self.made.len() - 1 + self.unrecorded as usize));
         self.last_change = now;
     }
 
@@ -37,8 +44,9 @@ impl Decisions {
     /// The latest hold is the likeliest to be in the way. Its rule gets the length that it really had.
     pub fn relent(&mut self, holds: &mut Holds, now: Duration) {
         let Some((ticket, index)) = self.yielding.pop() else { return };
-        let Fired { rule, at, .. } = &mut self.made[index];
-        rule.action = Action::Hold(Duration::from_micros(now.as_micros() as u64 - *at));
+        if let Some(Fired { rule, at, .. }) = self.made.get_mut(index) {
+            rule.action = Action::Hold(Duration::from_micros(now.as_micros() as u64 - *at));
+        }
         holds.hasten(ticket, now);
         self.last_change = now;
     }

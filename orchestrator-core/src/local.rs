@@ -9,7 +9,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::orchestrator::Waiting;
 use crate::{
-    Answer, Decision, Event, Op, Orchestrator, Order, Outcome, Phase, Report, Scheduler, Slot, Strike, Ticket,
+    Answer, Decision, Event, Op, Orchestrator, Order, Outcome, Phase, Report, Scheduler, Slot, Strike,
+    Ticket, Trail,
 };
 
 /// A sleeping thread wakes up to about this late, so the end of a wait, at most a tenth, is spent awake.
@@ -82,6 +83,16 @@ impl Local {
     /// See [`Scheduler::idle`].
     pub fn idle(&self) -> Duration {
         self.ask(Scheduler::idle)
+    }
+
+    /// In microseconds, on the clock of the trail.
+    pub fn now(&self) -> u64 {
+        self.shared.started.elapsed().as_micros() as u64
+    }
+
+    /// See [`Scheduler::take_trail`].
+    pub fn take_trail(&self) -> Option<Trail> {
+        self.ask(|scheduler, _| scheduler.take_trail())
     }
 
     fn ask<T>(&self, question: impl FnOnce(&mut Scheduler, Duration) -> T) -> T {

@@ -41,7 +41,7 @@ pub(crate) fn read(event: &Event<'_>, message: &mut String) {
 }
 
 /// A header of a few bytes may come before the text.
-fn is_text(bytes: &[u8]) -> bool {
+pub(crate) fn is_text(bytes: &[u8]) -> bool {
     let printable = bytes.iter().filter(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()).count();
     printable * 4 >= bytes.len() * 3
 }

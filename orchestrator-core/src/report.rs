@@ -17,6 +17,8 @@ pub struct Report {
     pub rules: Vec<Fired>,
     /// The policy's decisions as rules, if the scheduler was recording.
     pub decisions: Vec<Fired>,
+    /// How many more it made, past the limit.
+    pub unrecorded: u64,
     /// Empty unless it was recording.
     pub course: Course,
     /// Who led, if a node clearly did.

@@ -4,6 +4,7 @@ mod conduct;
 mod ctl;
 mod doctor;
 pub mod fs;
+mod history;
 mod judge;
 pub mod net;
 pub mod nmz;

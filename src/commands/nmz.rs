@@ -7,7 +7,7 @@ use clap::{Args, Parser};
 use orchestrator_core::Server;
 use sandbox::Signals;
 
-use super::{ctl, doctor, judge, replay, run, test};
+use super::{ctl, doctor, history, judge, replay, run, test};
 use crate::options::CoreOptions;
 use crate::session::Session;
 
@@ -18,6 +18,10 @@ pub enum Arguments {
     Run(Box<run::Run>),
     Replay(replay::Replay),
     Shrink(replay::Shrink),
+    List(history::List),
+    Show(history::Show),
+    Report(history::Report),
+    Prune(history::Prune),
     Test(test::Test),
     Ctl(ctl::Ctl),
     Judge(judge::Judge),
@@ -46,6 +50,10 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
         Arguments::Run(arguments) => run::run(*arguments),
         Arguments::Replay(arguments) => replay::replay(arguments),
         Arguments::Shrink(arguments) => replay::shrink(arguments),
+        Arguments::List(arguments) => history::list(&arguments),
+        Arguments::Show(arguments) => history::show(&arguments),
+        Arguments::Report(arguments) => history::report(arguments),
+        Arguments::Prune(arguments) => history::prune(&arguments),
         Arguments::Test(arguments) => test::execute(&arguments),
         Arguments::Ctl(arguments) => ctl::execute(arguments),
         Arguments::Judge(arguments) => judge::execute(&arguments),

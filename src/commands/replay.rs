@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use campaign::{FAILURE_FILE, Scenario, Shrinking};
+use campaign::{FAILURE_FILE, Records, Scenario, Shrinking};
 use clap::Args;
 use history::Store;
 use orchestrator_core::duration;
@@ -84,13 +84,23 @@ pub fn shrink(Shrink { failure, output, runs, time, jobs, common }: Shrink) -> R
     let scenario = Scenario::load(&file)?;
     let output = output.unwrap_or_else(|| file.with_extension("shrunk.toml"));
     let options = Shrinking { output, runs: runs.get(), time, jobs: jobs.map(|jobs| jobs.get().into()) };
-    let (shrunk, is_interrupted) =
-        conduct(None, |interrupt, progress| campaign::shrink(&scenario, &options, interrupt, progress))?;
-    let Some(shrunk) = shrunk else {
+    let (shrunk, is_interrupted) = conduct(None, |interrupt, progress| {
+        let Some(shrunk) = campaign::shrink(&scenario, &options, interrupt, progress)? else {
+            return Ok(None);
+        };
+        // A report shows the failure with the fewest rules, so the store gets one.
+        let (mut result, records) =
+            (Scenario::load(&options.output)?, Records { store: common.store.clone(), captures: false });
+        result.is_built = true;
+        let replayed = campaign::replay(&result, (DEFAULT_REPLAYS, false), &records, interrupt, progress);
+        let replayed = replayed.inspect_err(|error| log::warn!("{error:#}")).ok();
+        Ok(Some((shrunk, replayed.and_then(|(summary, _)| Some(summary.failures.first()?.run)))))
+    })?;
+    let Some((shrunk, run)) = shrunk else {
         log::info!("interrupted before any rule was removed, so nothing was written");
         return Ok(INTERRUPTED);
     };
-    let text = replays::describe_shrunk(&shrunk, &scenario, &options.output)?;
-    common.print(&text, replays::shrunk_json(&shrunk, &options.output), false)?;
+    let text = replays::describe_shrunk(&shrunk, &scenario, &options.output, run)?;
+    common.print(&text, replays::shrunk_json(&shrunk, &options.output, run), false)?;
     Ok(if is_interrupted { INTERRUPTED } else { 0 })
 }

@@ -12,7 +12,6 @@ use anyhow::{Context, Result};
 use campaign::{Options, Records, Scenario};
 use clap::Args;
 use corpus::{Case, Session, Status};
-use orchestrator_core::duration;
 use regex::Regex;
 use sandbox::Invoker;
 use sandbox::privileges::{self, Ability};
@@ -20,7 +19,7 @@ use sandbox::privileges::{self, Ability};
 use super::conduct::{INTERRUPTED, conduct};
 use super::run::usual_options;
 use crate::entry::ERROR;
-use crate::options::PolicyOptions;
+use crate::options::{PolicyOptions, seconds_or_duration};
 use crate::terminal::{harmless, junit, tests};
 
 /// Runs every case below a folder, each under many schedules
@@ -55,10 +54,10 @@ pub struct Test {
     #[arg(long)]
     keep_going: bool,
     /// For each step of a build
-    #[arg(long, value_name = "DURATION", value_parser = seconds_or_duration, default_value = "10m")]
+    #[arg(long, value_name = "DURATION", value_parser = timeout, default_value = "10m")]
     build_timeout: Duration,
     /// For each run [default: the scenario's, or 60s for a vector]
-    #[arg(long, value_name = "DURATION", value_parser = seconds_or_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = timeout)]
     test_timeout: Option<Duration>,
     /// Shows whole diffs and build logs
     #[arg(short, long)]
@@ -76,10 +75,10 @@ pub struct Test {
     policy: PolicyOptions,
 }
 
-fn seconds_or_duration(text: &str) -> Result<Duration, String> {
-    let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
-    let time = duration::parse(&format!("{text}{unit}")).map_err(|error| error.to_string())?;
-    if time.is_zero() { Err("it must be more than zero".to_owned()) } else { Ok(time) }
+fn timeout(text: &str) -> Result<Duration, String> {
+    Some(seconds_or_duration(text)?)
+        .filter(|time| !time.is_zero())
+        .ok_or_else(|| "it must be more than zero".to_owned())
 }
 
 pub fn execute(arguments: &Test) -> Result<u8> {

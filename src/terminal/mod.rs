@@ -2,6 +2,7 @@
 
 pub mod junit;
 pub mod replays;
+pub mod runs;
 pub mod tests;
 
 use std::fmt::{self, Write};
@@ -206,7 +207,7 @@ fn describe_broken(text: &mut String, summary: &Summary, scenario: &Scenario) ->
     writeln!(
         text,
         "this is broken, not flaky: it failed {runs} undisturbed runs in a row. The last time, {}",
-        last.reason
+        harmless(&last.reason)
     )?;
     if let Some(log) = &last.witness {
         writeln!(text, "{}  logs: {}", quote(log), last.folder.display())?;

@@ -4,12 +4,13 @@ use std::fmt::{self, Write};
 use std::path::Path;
 
 use campaign::{Divergence, Fidelity, Rate, Scenario, Shrunk};
+use history::RunId;
 use orchestrator_core::Names;
 use orchestrator_core::duration::brief;
 use orchestrator_core::words::{count, ordinal};
 use serde_json::{Value, json};
 
-use super::{command, quote};
+use super::{command, harmless, quote};
 
 pub fn describe_fidelity(text: &mut String, fidelity: &Fidelity, scenario: &Scenario) -> fmt::Result {
     let Fidelity {
@@ -68,7 +69,12 @@ pub fn fidelity_json(fidelity: &Fidelity, scenario: &Scenario) -> Value {
     })
 }
 
-pub fn describe_shrunk(shrunk: &Shrunk, original: &Scenario, file: &Path) -> Result<String, fmt::Error> {
+pub fn describe_shrunk(
+    shrunk: &Shrunk,
+    original: &Scenario,
+    file: &Path,
+    run: Option<RunId>,
+) -> Result<String, fmt::Error> {
     let Shrunk { rules, with_rules, without, .. } = shrunk;
     let (mut text, before) = (String::new(), count(original.rules.len() as u64, "rule"));
     let rates = |them| {
@@ -89,16 +95,20 @@ pub fn describe_shrunk(shrunk: &Shrunk, original: &Scenario, file: &Path) -> Res
         1 => writeln!(text, "1 of {before} is needed ({}):", rates("it"))?,
         needed => writeln!(text, "{needed} of {before} are needed ({}):", rates("them"))?,
     }
-    (1..).zip(rules).try_for_each(|(number, rule)| writeln!(text, "  {number}. {rule}"))?;
+    (1..)
+        .zip(rules)
+        .try_for_each(|(number, rule)| writeln!(text, "  {number}. {}", harmless(&rule.to_string())))?;
     shrunk.leader.iter().try_for_each(|leader| writeln!(text, "  where {leader} is whichever node leads"))?;
-    writeln!(text, "{}", shrunk.reason)?;
+    writeln!(text, "{}", harmless(&shrunk.reason))?;
     text.extend(shrunk.witness.as_ref().map(quote));
-    writeln!(text, "  replay: {}\n", command("replay", file))?;
-    writeln!(text, "{} in {}", count(shrunk.runs, "run"), brief(shrunk.elapsed))?;
+    writeln!(text, "  replay: {}", command("replay", file))?;
+    run.iter()
+        .try_for_each(|run| writeln!(text, "  stored as run {run}, for `nmz show` and `nmz report`"))?;
+    writeln!(text, "\n{} in {}", count(shrunk.runs, "run"), brief(shrunk.elapsed))?;
     Ok(text)
 }
 
-pub fn shrunk_json(shrunk: &Shrunk, file: &Path) -> Value {
+pub fn shrunk_json(shrunk: &Shrunk, file: &Path, run: Option<RunId>) -> Value {
     json!({
         "rules": Value::from_iter(shrunk.rules.iter().map(ToString::to_string)),
         "with_rules": rate_json(shrunk.with_rules),
@@ -106,6 +116,7 @@ pub fn shrunk_json(shrunk: &Shrunk, file: &Path) -> Value {
         "complete": !shrunk.is_cut_short,
         "reason": shrunk.reason,
         "file": file.to_string_lossy(),
+        "run": run.map(|run| run.to_string()),
         "runs": shrunk.runs,
         "seconds": shrunk.elapsed.as_secs_f64(),
     })

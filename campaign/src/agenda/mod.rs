@@ -74,10 +74,14 @@ impl Agenda {
     }
 
     pub fn plan(&mut self, job: &mut Job) -> Move {
-        let plan = Plan { seed: job.seed, ..Plan::default() };
+        let (plan, campaign_policy) = (Plan { seed: job.seed, ..Plan::default() }, job.policy);
         let mut next = Move { strategy: None, policy: job.policy, plan, faults: Vec::new() };
         self.planner.iter_mut().for_each(|planner| planner.plan(&mut next, &mut self.memory));
         (job.policy, job.seed, job.study) = (next.policy, next.plan.seed, next.plan.study);
+        job.origin = next.strategy.map_or(campaign_policy.name(), Strategy::name).to_owned();
+        if matches!(next.policy, Choice::Scatter(_)) && next.strategy != Some(Strategy::Scatter) {
+            job.origin += "+scatter";
+        }
 
         let (scenario, rules) = (&mut job.scenario, || next.faults.iter().chain(&next.plan.rules));
         scenario.rules.extend(rules().cloned());

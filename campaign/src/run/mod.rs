@@ -19,7 +19,7 @@ use std::time::Duration;
 use history::Verdict;
 use orchestrator_core::policy::{Choice, Lesson, Plan, Site};
 use orchestrator_core::trace::Study;
-use orchestrator_core::{Fault, Fired, Report, Seen};
+use orchestrator_core::{Fault, Fired, Report, Seen, Trail};
 use serde::{Deserialize, Serialize};
 
 pub use self::keeper::serve;
@@ -46,6 +46,19 @@ pub(crate) struct Job {
     /// An undisturbed run has shown that the scenario works.
     pub is_proven: bool,
     pub study: Option<Study>,
+    /// What planned it, for the store.
+    pub origin: String,
+    pub keeping: Keeping,
+}
+
+/// How much of a run's events and logs is wanted.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Keeping {
+    /// The run is not stored.
+    Nothing,
+    /// Little if it passes.
+    Brief,
+    Whole,
 }
 
 /// What the hosts, folders and inspectors of a run depend on. Most runs of a campaign have the same.
@@ -66,6 +79,8 @@ impl Job {
             captures: false,
             is_proven: false,
             study: None,
+            origin: String::new(),
+            keeping: Keeping::Nothing,
         }
     }
 
@@ -100,6 +115,7 @@ pub(crate) struct Outcome {
     pub witness: Option<String>,
     pub logs: Vec<Log>,
     pub report: Report,
+    pub trail: Option<Trail>,
     /// What a crash could have left at each point, if the run teaches.
     pub sites: Vec<Site>,
     /// The packets that were sent while their node had unsynced changes, if the run teaches.

@@ -1,5 +1,6 @@
 //! What commands print: kept as logs, and passed on line by line.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, AsRawFd};
@@ -84,6 +85,14 @@ impl Output {
 }
 
 impl Log {
+    /// Its last `most` bytes.
+    pub(crate) fn end(&self, most: usize) -> Cow<'_, str> {
+        let start = (self.text.len().saturating_sub(most)..)
+            .find(|start| self.text.is_char_boundary(*start))
+            .unwrap_or(0);
+        without_start(&self.text[start..], start)
+    }
+
     pub(super) fn is_abridged(&self) -> bool {
         self.text.starts_with(ABRIDGED)
     }
@@ -99,10 +108,13 @@ fn collect(pipe: &Pipe, earlier: String, mut on_line: impl FnMut(&str)) -> Strin
         kept.extend(&line);
         line.clear();
     }
-    let text = String::from_utf8_lossy(kept.make_contiguous());
+    without_start(&String::from_utf8_lossy(kept.make_contiguous()), left_out).into_owned()
+}
+
+fn without_start(text: &str, left_out: usize) -> Cow<'_, str> {
     if left_out == 0 {
-        text.into_owned()
+        text.into()
     } else {
-        format!("{ABRIDGED} {left_out} bytes were left out]\n{text}")
+        format!("{ABRIDGED} {left_out} bytes were left out]\n{text}").into()
     }
 }

@@ -32,7 +32,7 @@ pub use random::{Delay, Random, Replayable};
 pub use scatter::{Scatter, Scatterer, Scattering};
 pub use sequels::Sequels;
 pub use shuffle::Shuffle;
-pub use strategy::{Strategy, Turns, Yields};
+pub use strategy::{Strategy, Turns, Yields, orders};
 pub use windows::Lesson;
 
 use crate::trace::Study;

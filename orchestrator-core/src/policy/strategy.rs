@@ -37,6 +37,14 @@ named_enum! {
     }
 }
 
+/// An id for each two kinds that followed each other at a node.
+pub fn orders(course: &Course) -> impl Iterator<Item = u64> {
+    let telling = course.telling();
+    neighbours(course)
+        .filter(move |(first, second)| telling[first.kind] && telling[second.kind])
+        .map(|(first, second)| Dice::new(course.kind(first).id()).fork(course.kind(second).id()).roll())
+}
+
 /// What the runs of a scenario have shown.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Yields {
@@ -53,11 +61,7 @@ impl Yields {
         let telling = course.telling();
         let kinds =
             course.kinds.iter().zip(&telling).filter(|(_, tells)| **tells).map(|(kind, _)| (kind.id(), 1.0));
-        let orders = neighbours(course)
-            .filter(|(first, second)| telling[first.kind] && telling[second.kind])
-            .map(|(first, second)| {
-                (Dice::new(course.kind(first).id()).fork(course.kind(second).id()).roll(), ORDER_WORTH)
-            });
+        let orders = orders(course).map(|order| (order, ORDER_WORTH));
         let is_new = |(id, _): &(u64, f64)| self.seen.insert(*id);
         let news: f64 = kinds.chain(orders).filter(is_new).map(|(_, worth)| worth).sum();
         if let Some(strategy) = strategy {

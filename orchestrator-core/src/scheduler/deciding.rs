@@ -43,10 +43,13 @@ impl Scheduler {
         self.advance(now);
         if self.phase == Phase::Quiet {
             self.rescheduled.clear();
+            self.recorder.iter_mut().for_each(|recorder| recorder.note_line(event, now));
             return Decision::Now(Outcome::Proceed);
         }
         if let Detail::Done { ticket } = event.detail {
-            return self.decide_done(event, ticket);
+            let decision = self.decide_done(event, ticket);
+            self.recorder.iter_mut().for_each(|recorder| recorder.note_done(ticket, &decision));
+            return decision;
         }
         if !event.op.is_look() {
             self.last_activity = now;
@@ -59,6 +62,10 @@ impl Scheduler {
         let held = if let Decision::Held(ticket) = decision { Some(ticket) } else { None };
         if self.decisions.is_some() {
             self.census.note(standing, held, now);
+        }
+        if let Some(recorder) = &mut self.recorder {
+            let Key { class, nth } = standing.kind;
+            recorder.note(event, (class, nth), || self.census.kind(standing), &decision, now);
         }
         decision
     }

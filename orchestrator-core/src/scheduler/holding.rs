@@ -106,6 +106,7 @@ impl Scheduler {
         self.poised.remove(&ticket);
         self.decisions.iter_mut().for_each(|decisions| decisions.forget(ticket));
         self.census.note_release(ticket, now);
+        self.recorder.iter_mut().for_each(|recorder| recorder.note_release(ticket, now));
         self.freeze.end(ticket, &mut self.holds, now);
         if self.outages.remove(&ticket) {
             self.orders.push_back(Order::Lift(ticket));

@@ -14,9 +14,11 @@ use crate::census::Census;
 use crate::decisions::Decisions;
 use crate::freeze::Freeze;
 use crate::holds::Holds;
+use crate::recorder::Recorder;
 use crate::rulebook::Rulebook;
 use crate::{
-    Class, Event, Glob, Layer, Leader, Op, Order, Outcome, Policy, Report, Rule, Tally, Ticket, Watcher,
+    Class, Event, Glob, Layer, Leader, Op, Order, Outcome, Policy, Report, Rule, Tally, Ticket, Trail,
+    Watcher,
 };
 
 #[derive(Debug, PartialEq)]
@@ -62,6 +64,7 @@ pub struct Scheduler {
     surveying: bool,
     tally: Tally,
     decisions: Option<Decisions>,
+    recorder: Option<Recorder>,
     /// The time spent with something held or rescheduled, up to `now`.
     disturbed: Duration,
     /// When the program last did something, or waited for a deadline.
@@ -110,17 +113,26 @@ impl Scheduler {
             surveying: false,
             tally: Tally::default(),
             decisions: None,
+            recorder: None,
             disturbed: Duration::ZERO,
             last_activity: Duration::ZERO,
             now: Duration::ZERO,
         }
     }
 
-    /// Keeps each disturbance that the policy chooses, as a rule, and the run's course. Memory then grows
-    /// with the run.
+    /// Keeps each disturbance that the policy chooses, as a rule, and the run's course.
     pub fn recording(mut self) -> Self {
         self.census.is_thorough = true;
         Self { decisions: Some(Decisions::default()), ..self }
+    }
+
+    pub fn trailing(self) -> Self {
+        Self { recorder: Some(Recorder::new()), ..self }
+    }
+
+    /// Ends the trail, if there is one.
+    pub fn take_trail(&mut self) -> Option<Trail> {
+        self.recorder.take().map(Recorder::finish)
     }
 
     /// Sees every event, and with `crash_points` has those surveyed.
@@ -163,6 +175,7 @@ impl Scheduler {
     pub fn enter(&mut self, phase: Phase, now: Duration) {
         self.advance(now);
         (self.phase, self.last_activity) = (phase, now);
+        self.recorder.iter_mut().filter(|_| phase != Phase::Quiet).for_each(|recorder| recorder.begin(now));
         self.rulebook.begin((phase != Phase::Quiet).then_some(phase == Phase::Boot), now);
     }
 
@@ -199,6 +212,7 @@ impl Scheduler {
             classes: census.classes(),
             rules: self.rulebook.fired(casting.copies(), casting.chosen()),
             decisions: self.decisions.as_ref().map(|decisions| decisions.made.clone()).unwrap_or_default(),
+            unrecorded: self.decisions.as_ref().map_or(0, |decisions| decisions.unrecorded),
             course: self.decisions.as_ref().map(|_| census.course()).unwrap_or_default(),
             leader: casting.leader(census.kinds()),
             stand_in: casting.stand_in(),

@@ -34,7 +34,11 @@ impl Supervisor<'_> {
     pub(super) fn take_down(&mut self, places: &[usize], downfall: &'static str) {
         for place in places {
             let was_excused = self.excused.lock().contains(&self.stage.places[*place].name);
+            let is_known = self.nodes.get(*place).is_some_and(|node| node.band.is_some());
+            let band =
+                if is_known { None } else { self.open_band(&[*place], format!("down after {downfall}")) };
             if let Some(node) = self.nodes.get_mut(*place) {
+                node.band = node.band.or(band);
                 node.killed = node.process.take().filter(|_| !was_excused).or(node.killed);
                 node.downfall = Some(downfall);
             } else {

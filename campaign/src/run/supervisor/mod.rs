@@ -1,5 +1,6 @@
 //! Starts a run's commands, and attends to all that happens until the run is over.
 
+mod chronicle;
 mod crashes;
 mod deadlock;
 mod nodes;
@@ -26,7 +27,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use orchestrator_core::duration::brief;
 use orchestrator_core::policy::Dumb;
-use orchestrator_core::{Detail, Event, Fault, Glob, Local, Op, Orchestrator, Order, Phase, Scheduler};
+use orchestrator_core::{Band, Detail, Event, Fault, Glob, Local, Op, Orchestrator, Order, Phase, Scheduler};
 use parking_lot::Mutex;
 use sandbox::Signals;
 
@@ -35,7 +36,7 @@ use self::outages::Outage;
 use super::output::Output;
 use super::stage::Stage;
 use super::survey::Survey;
-use super::{Failing, Job, Layout, Log, Outcome};
+use super::{Failing, Job, Keeping, Layout, Log, Outcome};
 use crate::Scenario;
 use crate::control::{Account, Request};
 use crate::extension::{self, Hooks};
@@ -98,6 +99,8 @@ struct Supervisor<'a> {
     waiters: Vec<Answer>,
     /// What has happened to nodes and links, a line each.
     timeline: String,
+    /// The same for the trail.
+    bands: Vec<Band>,
     /// The logs that nmz writes itself.
     own_logs: Vec<Log>,
     /// The nodes that were given an I/O error since they last started.
@@ -180,6 +183,7 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
         outages: Vec::new(),
         waiters: Vec::new(),
         timeline: String::new(),
+        bands: Vec::new(),
         own_logs: Vec::new(),
         excused,
         cut_off: false,
@@ -221,6 +225,9 @@ fn scheduler(
     if job.teaches {
         scheduler = scheduler
             .learning(scenario.faults.iter().any(|fault| fault.is_crash() || *fault == Fault::IoError));
+    }
+    if job.keeping != Keeping::Nothing {
+        scheduler = scheduler.trailing();
     }
     scheduler.enter(Phase::Quiet, Duration::ZERO);
     Ok(scheduler.probing(is_unsynced).watched_by(watchers))

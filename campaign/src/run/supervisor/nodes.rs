@@ -28,6 +28,8 @@ pub struct NodeState<'a> {
     /// Why it last went down.
     pub downfall: Option<&'static str>,
     pub lost_power: bool,
+    /// While it is down.
+    pub band: Option<usize>,
     /// The process that nmz killed, until it is reaped.
     pub killed: Option<Pid>,
     /// Each start has a flag of its own, so a late answer from the last one cannot count.
@@ -64,6 +66,7 @@ impl<'a> NodeState<'a> {
             process: None,
             downfall: None,
             lost_power: false,
+            band: None,
             killed: None,
             ready: Arc::default(),
         }
@@ -76,6 +79,8 @@ impl<'a> NodeState<'a> {
 
 impl Supervisor<'_> {
     pub(super) fn start_node(&mut self, place: usize) -> Result<()> {
+        let band = self.nodes[place].band.take();
+        self.close_band(band);
         let state = &mut self.nodes[place];
         let (name, node) = (state.instance.name.clone(), state.instance.node);
         state.ready = Arc::new(AtomicBool::new(node.ready.is_none()));

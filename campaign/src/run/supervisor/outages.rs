@@ -2,7 +2,6 @@
 //!
 //! Outages may overlap. A link is cut, or a node paused or down, as long as any of them says so.
 
-use std::fmt::Write;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -15,13 +14,11 @@ use super::Supervisor;
 use crate::control::Account;
 use crate::node::CLIENT;
 
-/// A rule that strikes at every event could fill any log.
-const LONGEST_TIMELINE: usize = 1 << 20;
-
 pub struct Outage {
     ticket: Ticket,
     is_timed: bool,
     effect: Effect,
+    band: Option<usize>,
 }
 
 /// Nodes are given by their places.
@@ -90,10 +87,14 @@ impl Supervisor<'_> {
         outage: Option<Ticket>,
         timing: Timing,
     ) -> Result<Vec<Account>> {
-        self.note(&strike);
+        let words = strike.to_string();
+        self.note(&words);
         let Strike { blow, on, span } = strike;
         let on = on.unwrap_or_else(Names::everyone);
         let places = self.places_of(&on);
+        let struck = Vec::from_iter(
+            (0..self.stage.places.len()).filter(|place| on.matches(&self.stage.places[*place].name)),
+        );
         let mut accounts = Vec::new();
         let effect = match blow {
             Blow::Crash(crash) => {
@@ -121,7 +122,8 @@ impl Supervisor<'_> {
             if let (Effect::Cut(partition), Some(links)) = (&effect, self.stage.links()) {
                 links.cut(ticket, partition.clone())?;
             }
-            self.outages.push(Outage { ticket, is_timed: span != Span::Open, effect });
+            let band = if matches!(effect, Effect::Down(_)) { None } else { self.open_band(&struck, words) };
+            self.outages.push(Outage { ticket, is_timed: span != Span::Open, effect, band });
         }
         self.lift_where(|outage| outage.places().is_some_and(<[_]>::is_empty));
         Ok(accounts)
@@ -156,10 +158,11 @@ impl Supervisor<'_> {
 
     pub(super) fn lift_where(&mut self, is_over: impl Fn(&Outage) -> bool) {
         let paused = self.paused();
-        for Outage { ticket, effect, .. } in
+        for Outage { ticket, effect, band, .. } in
             Vec::from_iter(self.outages.extract_if(.., |outage| is_over(outage)))
         {
             self.core.release(ticket);
+            self.close_band(band);
             if let Effect::Cut(Partition { on, from, .. }) = effect {
                 self.stage.links().inspect(|links| links.heal(Some(ticket)));
                 self.note(format!("heal the cut of {on} from {from}"));
@@ -222,14 +225,6 @@ impl Supervisor<'_> {
     fn warn(&mut self, warning: String) {
         if !self.warnings.contains(&warning) {
             self.warnings.push(warning);
-        }
-    }
-
-    /// Adds a line to the timeline, whose times count from the start of the workload.
-    pub(super) fn note(&mut self, what: impl std::fmt::Display) {
-        let time = self.workload_started.map(|started| format!("{:.3} s", started.elapsed().as_secs_f64()));
-        if self.timeline.len() < LONGEST_TIMELINE {
-            let _ = writeln!(self.timeline, "{:>9}  {what}", time.as_deref().unwrap_or("start-up"));
         }
     }
 }

@@ -15,17 +15,18 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use orchestrator_core::policy::Lesson;
-use orchestrator_core::{Orchestrator, Seen};
+use orchestrator_core::{Orchestrator, Seen, Trail};
 
 use super::{Message, Stop, Supervisor};
 use crate::control::Account;
 use crate::run::output::Output;
 use crate::run::survey::Survey;
-use crate::run::{FAULTS_LOG, Failing, JUDGING_TIME, Log, Outcome, VIOLATION_LOG};
+use crate::run::{FAULTS_LOG, Failing, JUDGING_TIME, Keeping, Log, Outcome, VIOLATION_LOG};
 
 /// Of a history the start is kept, since evidence counts its lines.
 const KEPT_OF_PASSED: u64 = 16 << 20;
 const KEPT_OF_FAILED: u64 = 256 << 20;
+const BRIEF_TRAIL: usize = 500;
 
 impl Supervisor<'_> {
     pub(super) fn conclude(mut self, result: Result<(), Stop>) -> Result<Outcome> {
@@ -65,7 +66,18 @@ impl Supervisor<'_> {
         let lost = self.crashes.iter().flat_map(Account::lines).map(|line| line + "\n");
         own_logs.extend([Log::new("losses", lost.collect()), Log::new(FAULTS_LOG, self.timeline)]);
         let logs = logs.into_iter().chain(own_logs).filter(|log| !log.text.is_empty()).collect();
-        let (report, warnings) = (self.core.report(), self.warnings);
+        let (report, mut warnings) = (self.core.report(), self.warnings);
+        let has_passed = verdict == Some(Verdict::Passed);
+        if report.unrecorded > 0 && !has_passed {
+            let (kept, more) = (report.decisions.len(), report.unrecorded);
+            warnings.push(format!(
+                "a failure file has the policy's first {kept} decisions, and lacks {more} more"
+            ));
+        }
+        let mut trail = self.core.take_trail().map(|trail| Trail { bands: self.bands, ..trail });
+        if has_passed && self.job.keeping == Keeping::Brief {
+            trail.iter_mut().for_each(|trail| trail.abridge(BRIEF_TRAIL));
+        }
         let Survey { sites, hasty, .. } = std::mem::take(&mut *self.survey.lock());
         Ok(Outcome {
             verdict,
@@ -73,6 +85,7 @@ impl Supervisor<'_> {
             witness: Some(witness),
             logs,
             report,
+            trail,
             sites,
             hasty: hasty.into_iter().map(|(class, count)| Seen { class, count }).collect(),
             crashes: self.crashes,

@@ -1,0 +1,130 @@
+//! Which orders of two events go with a failure.
+//!
+//! Each pair gets Fisher's probability of its counts in failing and passing runs. One held event is overtaken by
+//! many, so equal scores are the rule. They go to the pair that looks most like a conflict.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+
+use anyhow::Result;
+use orchestrator_core::{Op, Step, Trail};
+use serde::Serialize;
+
+use crate::{Entry, Filter, Store};
+
+const MOST_FAILED: u32 = 30;
+const MOST_PASSED: u32 = 200;
+const MOST_EVENTS: usize = 400;
+const MOST_CLUES: usize = 5;
+/// By how much an order must be more common in failures.
+const LEAST_LEAD: f64 = 0.5;
+
+#[derive(Serialize)]
+pub struct Clue {
+    pub first: String,
+    pub second: String,
+    /// The runs with this order, and all that could tell.
+    pub failed: [usize; 2],
+    pub passed: [usize; 2],
+    /// Indices of the failure's steps.
+    #[serde(skip)]
+    pub steps: [usize; 2],
+}
+
+/// When each event went, if it came.
+type Times = Vec<Option<u64>>;
+
+impl Store {
+    /// Compares a failure and its like with the passing runs of its scenario. The best clue comes first.
+    pub fn clues(&self, failure: &Entry, trail: &Trail) -> Result<Vec<Clue>> {
+        let Some(signature) = failure.signature.as_deref() else { return Ok(Vec::new()) };
+        let (events, subject) = (candidates(trail), Some(&*failure.subject));
+        let times = |filter: Filter<'_>| -> Result<Vec<Times>> {
+            let others = self
+                .runs(&Filter { subject, ..filter })?
+                .into_iter()
+                .filter(|other| other.run != failure.run);
+            others.map(|other| Ok(times_in(&self.trail(other.run)?, trail, &events))).collect()
+        };
+        let mut failed =
+            times(Filter { signature: Some(signature), limit: Some(MOST_FAILED), ..Filter::default() })?;
+        failed.push(times_in(trail, trail, &events));
+        let passed =
+            times(Filter { verdict: Some("passed"), limit: Some(MOST_PASSED), ..Filter::default() })?;
+        Ok(compare(trail, &events, &failed, &passed))
+    }
+}
+
+/// Indices of steps, in the order in which they went. Log lines are mostly effects.
+fn candidates(trail: &Trail) -> Vec<usize> {
+    let step = |index: &usize| &trail.steps[*index];
+    let is_fit = |index: &usize| step(index).is_notable() && trail.kind(step(index)).class.op != Op::Log;
+    let mut events = Vec::from_iter((0..trail.steps.len()).filter(is_fit));
+    events.sort_by_key(|index| (step(index).fate.is_none(), step(index).nth, Reverse(*index)));
+    events.truncate(MOST_EVENTS);
+    events.sort_by_key(|index| step(index).went());
+    events
+}
+
+fn times_in(other: &Trail, failure: &Trail, events: &[usize]) -> Times {
+    let ids = Vec::from_iter(other.kinds.iter().map(|kind| kind.id()));
+    let went: HashMap<_, _> =
+        other.steps.iter().map(|step| ((ids[step.kind as usize], step.nth), step.went())).collect();
+    let steps = events.iter().map(|index| &failure.steps[*index]);
+    steps.map(|step| went.get(&(failure.kind(step).id(), step.nth)).copied()).collect()
+}
+
+fn compare(trail: &Trail, events: &[usize], failed: &[Times], passed: &[Times]) -> Vec<Clue> {
+    let mut scored = Vec::new();
+    for (first, second) in (0..events.len()).flat_map(|second| (0..second).map(move |first| (first, second)))
+    {
+        let tally = |runs: &[Times]| {
+            let orders = runs.iter().filter_map(|times| Some(times[first]? < times[second]?));
+            orders.fold([0, 0], |[with, all], has| [with + usize::from(has), all + 1])
+        };
+        // A failure without the two events had some other cause. A pass may only have been abridged.
+        let (failed, passed) = ([tally(failed)[0], failed.len()], tally(passed));
+        let share = |[with, all]: [usize; 2]| with as f64 / all as f64;
+        if share(failed) - share(passed) >= LEAST_LEAD {
+            let steps = [events[first], events[second]];
+            scored.push((
+                surprise(failed, passed),
+                likeness(trail, steps.map(|index| &trail.steps[index])),
+                steps,
+                failed,
+                passed,
+            ));
+        }
+    }
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
+    // What waited behind a held event would only repeat its clue.
+    let (mut firsts, mut seconds) = (HashSet::new(), HashSet::new());
+    let fresh = scored.into_iter().filter(|(_, _, [first, second], ..)| {
+        !firsts.contains(first) && seconds.insert(*second) && firsts.insert(*first)
+    });
+    let clue = |(_, _, steps, failed, passed): (_, _, [usize; 2], _, _)| {
+        let [first, second] = steps.map(|index| trail.words(&trail.steps[index]));
+        Clue { first, second, failed, passed, steps }
+    };
+    fresh.take(MOST_CLUES).map(clue).collect()
+}
+
+/// Minus the logarithm of the chance that the runs with the order fall so among failures and passes.
+fn surprise([a, failed]: [usize; 2], [b, passed]: [usize; 2]) -> f64 {
+    let ln_choices = |all: usize, some: usize| {
+        (0..some.min(all - some)).map(|k| ((all - k) as f64 / (k + 1) as f64).ln()).sum::<f64>()
+    };
+    ln_choices(failed + passed, a + b) - ln_choices(failed, a) - ln_choices(passed, b)
+}
+
+/// How much `first` looks like the event that `second` should have come before. More is likelier.
+fn likeness(trail: &Trail, [first, second]: [&Step; 2]) -> impl Ord + use<> {
+    let kinds = [first, second].map(|step| trail.kind(step));
+    let has_overtaken = second.fate.is_some() && second.at < first.went();
+    (
+        has_overtaken,
+        kinds[0].scene() == kinds[1].scene(),
+        kinds[0].class.target == kinds[1].class.target,
+        Reverse(first.went()),
+    )
+}
