@@ -6,6 +6,7 @@ mod loads;
 mod network;
 mod races;
 mod search;
+mod store;
 mod traffic;
 
 use std::env;
@@ -35,7 +36,7 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet. Cargo sets the variable, and it would slow every `exec`.
     unsafe { env::remove_var("LD_LIBRARY_PATH") };
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 20] = [
+    let sections: [(&str, Section); 21] = [
         ("core", core),
         ("fs", files::beside_bindfs),
         ("db", files::databases),
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
         ("fixed", search::twins),
         ("shrink", search::shrinking),
         ("real", search::real_programs),
+        ("store", store::limits),
     ];
     let chosen = sections
         .iter()

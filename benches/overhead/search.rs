@@ -23,19 +23,9 @@ const REPLAYS: &str = "20";
 const CAMPAIGNS_PER_CORE: usize = 4;
 /// Each with the campaigns that a core takes.
 const DELAYS: [(&str, usize); 3] = [("0ms..1ms", 6), ("0ms..5ms", 8), ("0ms..25ms", 12)];
-/// The last two follow up on other runs, and cannot go alone.
-const STRATEGIES: [&str; 10] = [
-    "scatter",
-    "hold",
-    "slow",
-    "threads",
-    "disk",
-    "reply",
-    "packets",
-    "outage",
-    "hold,sequel",
-    "disk,recovery",
-];
+/// `recovery` follows up on other runs, and cannot go alone.
+const STRATEGIES: [&str; 8] =
+    ["scatter", "hold", "threads", "disk", "reply", "packets", "outage", "disk,recovery"];
 
 #[derive(Clone, Default)]
 struct Target {

@@ -92,6 +92,9 @@ pub fn describe_shrunk(
         left if shrunk.is_cut_short => {
             writeln!(text, "stopped early, with {left} of {before} left ({}):", rates("them"))?;
         }
+        more if more > original.rules.len() => {
+            writeln!(text, "{more} rules make it dependable, where it had {before} ({}):", rates("them"))?;
+        }
         1 => writeln!(text, "1 of {before} is needed ({}):", rates("it"))?,
         needed => writeln!(text, "{needed} of {before} are needed ({}):", rates("them"))?,
     }

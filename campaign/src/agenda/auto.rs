@@ -121,9 +121,7 @@ impl Auto {
                 4.0 * self.sequels.promise_of_crash(),
                 self.sequels.promise_of_crash() > 0.0,
             ),
-            (Strategy::Sequel, 1.0, self.sequels.can_hold()),
             (Strategy::Hold, 1.0, self.timing.can_hold()),
-            (Strategy::Slow, 0.3, self.timing.can_hold()),
             (Strategy::Threads, threads, !self.races.is_empty() || self.can_only_nice),
         ];
         let open = shares.into_iter().filter(|(strategy, _, is_open)| *is_open && self.uses(*strategy));
@@ -152,24 +150,18 @@ impl Planning for Auto {
         match strategy {
             Strategy::Scatter => *policy = Choice::Scatter(self.scatterer.propose()),
             Strategy::Hold => plan.rules = self.timing.holds(dice),
-            Strategy::Slow => plan.rules.extend(self.timing.latency(dice)),
             Strategy::Threads if self.can_only_nice => *policy = Choice::Threads(ThreadPolicy::Mild),
             Strategy::Threads => *plan = self.races.propose(plan.seed),
             Strategy::Disk => faults.extend(self.disk_fault(dice, memory)),
             Strategy::Reply => faults.extend(self.timing.crash_at_reply(dice)),
             Strategy::Packets => *faults = self.timing.packet_faults(dice),
             Strategy::Outage => *faults = self.outages.propose(!plan.seed),
-            Strategy::Sequel => {
-                let longest = self.timing.hold_length(dice).max(self.timing.outlasting());
-                *plan = self.sequels.holds(longest, dice).unwrap_or_default();
-            }
             Strategy::Recovery => *plan = self.sequels.crash(dice).unwrap_or_default(),
         }
         let mixed_chance = if strategy == Strategy::Outage { MIXED_OUTAGE_CHANCE } else { MIXED_CHANCE };
         if faults.is_empty() {
             // Without a crash, a bare command's check would have nothing to find.
-            let needs_crash =
-                self.is_about_faults && self.uses(Strategy::Disk) && strategy != Strategy::Sequel;
+            let needs_crash = self.is_about_faults && self.uses(Strategy::Disk);
             faults.extend(self.faults.any_crash(dice).filter(|_| needs_crash));
         } else if !self.is_only_about_disks() && self.uses(Strategy::Scatter) && dice.chance(mixed_chance) {
             *policy = Choice::Scatter(self.scatterer.propose());

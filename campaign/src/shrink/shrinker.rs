@@ -23,7 +23,7 @@ const CLOSELY: [f64; 2] = [0.7, 0.97];
 const DEPENDABLE: f64 = 0.95;
 const MOST_STRENGTHENINGS: usize = 4;
 /// How much more often a plan must fail to be worth more rules.
-const PRICE_OF_RULES: f64 = 0.25;
+const PRICE_OF_RULES: f64 = 0.15;
 /// Below this rate, to tell a slight loss from none would take too many runs.
 const WORTH_SIMPLIFYING: f64 = 0.8;
 /// If it fails this often by itself, the rules are needed only if they add that much.
@@ -309,7 +309,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
     fn strengthen(&mut self) -> Result<bool> {
         let share = self.best.rate.share().clamp(0.05, 0.85);
         let rates = [share, (share * 3.0).min((3.0 + share) / 4.0)];
-        let mut plans = Vec::new();
+        let mut plans = variants::steadier(&self.best.plan, &self.best.report);
         for (index, rule) in self.best.plan.rules.iter().enumerate().take(FEW_RULES) {
             let fired = self.best.report.rules.get(index).map_or(rule, |fired| &fired.rule);
             let position = self.best.report.course.find(&fired.when).map(|beat| beat.position);

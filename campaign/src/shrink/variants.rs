@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use orchestrator_core::duration::Written;
 use orchestrator_core::policy::Plan;
-use orchestrator_core::{Action, Beat, Keep, Layer, Leader, Report, Rule, Trigger};
+use orchestrator_core::{Action, Beat, Keep, Layer, Leader, Op, Report, Rule, Seen, ThreadPolicy, Trigger};
 
 /// No more than the search itself asks a program to bear.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
@@ -16,6 +16,9 @@ const ROUTINE: u64 = 64;
 const MOST_OVERTAKERS: usize = 31;
 /// How many further events a widened rule selects on each side.
 const WIDENING: u64 = 2;
+const PATIENCE: f64 = 4.0;
+const RANKINGS: u64 = 12;
+const MOST_PROGRAMS: usize = 4;
 
 pub const SIMPLIFICATIONS: [fn(&Rule) -> Option<Rule>; 4] = [
     |rule| rule.keep.map(|_| Rule { keep: Some(Keep::NONE), ..rule.clone() }),
@@ -58,6 +61,28 @@ pub fn with_overtakers(plan: &Plan, report: &Report, index: usize) -> Vec<Plan> 
         Plan { rules, leader: plan.leader.as_ref().map(recast), ..plan.clone() }
     };
     overtakers.iter().step_by(overtakers.len().div_ceil(MOST_OVERTAKERS).max(1)).map(waiting).collect()
+}
+
+/// Plans that leave less to the kernel's scheduler, if this one holds threads: with more patience, and under
+/// strict priorities, where a seed that fails does so nearly always.
+pub fn steadier(plan: &Plan, report: &Report) -> Vec<Plan> {
+    if !plan.rules.iter().any(|rule| rule.when.op.is_some_and(Op::stops_thread)) {
+        return Vec::new();
+    }
+    let lengthen = |rule: &Rule| match rule.action {
+        Action::Hold(time) => {
+            Rule { action: Action::Hold(scaled(time, PATIENCE, LONGEST_HOLD)), ..rule.clone() }
+        }
+        _ => rule.clone(),
+    };
+    let patient = Plan { rules: plan.rules.iter().map(lengthen).collect(), ..plan.clone() };
+    let mut ranked = patient.clone();
+    if !plan.rules.iter().any(|rule| matches!(rule.action, Action::Schedule(_))) {
+        let programs = report.classes.iter().filter(|seen| seen.class.op == Op::Exec && !seen.class.boot);
+        let rank = |seen: &Seen| Rule::new(Trigger::every(&seen.class), Action::Schedule(ThreadPolicy::Pct));
+        ranked.rules.extend(programs.take(MOST_PROGRAMS).map(rank));
+    }
+    [patient].into_iter().chain((1..=RANKINGS).map(|seed| Plan { seed, ..ranked.clone() })).collect()
 }
 
 /// `position` is that of its event among all of its class.

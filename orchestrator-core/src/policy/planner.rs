@@ -6,7 +6,6 @@
 //! timeout expire.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU64;
 use std::time::Duration;
 
 use super::Allowed;
@@ -124,12 +123,8 @@ impl Planner {
         rules
     }
 
-    pub fn outlasting(&self) -> Duration {
-        self.length.clamp(SHORTEST_OUTLASTING_HOLD, LONGEST_HOLD / 2)
-    }
-
-    pub fn hold_length(&self, dice: &mut Dice) -> Duration {
-        let outlasting = self.outlasting();
+    fn hold_length(&self, dice: &mut Dice) -> Duration {
+        let outlasting = self.length.clamp(SHORTEST_OUTLASTING_HOLD, LONGEST_HOLD / 2);
         if dice.chance(UNSCALED_CHANCE) {
             dice.log_between(outlasting, LONGEST_HOLD)
         } else if dice.chance(0.5) {
@@ -137,20 +132,6 @@ impl Planner {
         } else {
             dice.log_between(SHORTEST_HOLD, outlasting)
         }
-    }
-
-    /// Slows one class steadily, as a slow disk or link would.
-    pub fn latency(&self, dice: &mut Dice) -> Option<Rule> {
-        let Kind { class, .. } = &dice.pick(&self.holdable)?.kind;
-        let count =
-            self.holdable.iter().filter(|other| other.kind.class == *class).map(|other| other.kind.count);
-        let total = self.length.clamp(SHORTEST_OUTLASTING_HOLD, BUDGET);
-        let times = count.sum::<u64>().min(total.div_duration_f64(SHORTEST_HOLD) as u64);
-        let each = Duration::from_micros(total.as_micros() as u64 / times);
-        Some(Rule::new(
-            Trigger { times: NonZeroU64::new(times), ..Trigger::every(class) },
-            Action::Hold(each),
-        ))
     }
 
     pub fn packet_faults(&mut self, dice: &mut Dice) -> Vec<Rule> {

@@ -1,28 +1,23 @@
-//! Disturbs what only a disturbance brings about: a retry, an election, a recovery.
+//! Crashes a node at what only a disturbance brings about: an election, a recovery.
 //!
-//! A run with kinds of event that the undisturbed run lacks is made again, with holds or a crash at some of
-//! those. That is how a second mistimed message, or a crash during recovery, is reached. Kinds that have been
-//! tried least go first, and a sequel that shows new kinds gets sequels of its own.
+//! A run with kinds of event that the undisturbed run lacks is made again, with a crash at one of those. Kinds that
+//! have been tried least go first, and a sequel that shows new kinds gets sequels of its own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
 use super::faults::any_crash;
-use super::scatter::is_holdable;
 use super::{Allowed, Plan};
 use crate::event::role;
-use crate::{Action, Beat, Course, Dice, Kind, Op, Rule, Trigger};
+use crate::{Beat, Course, Dice, Kind, Op, Trigger};
 
 const MOST_LEADS: usize = 2000;
 /// A run with more rules is too unlikely to take the same course again.
 const MOST_RULES: usize = 64;
 /// Of a new kind, this many events are leads.
 const EARLY_OCCURRENCES: u64 = 2;
-/// How many events one sequel holds.
-const HOLDS: usize = 3;
 /// A node's new words, such as those of an election, mark a moment to crash it less often than its new writes.
 const WORDS_WEIGHT: f64 = 0.2;
 const RECOVERED_WEIGHT: f64 = 0.5;
@@ -53,10 +48,11 @@ impl Leads {
         }
     }
 
-    fn take_turn(&mut self, fits: impl Fn(&Lead) -> bool, dice: &mut Dice) -> Option<(Trigger, Arc<Plan>)> {
-        let fitting = self.0.values_mut().filter(|lead| fits(lead));
-        let promising =
-            fitting.map(|lead| (lead.weight * (0.5 + dice.unit()) / f64::from(1 + lead.tries), lead));
+    fn take_turn(&mut self, dice: &mut Dice) -> Option<(Trigger, Arc<Plan>)> {
+        let promising = self
+            .0
+            .values_mut()
+            .map(|lead| (lead.weight * (0.5 + dice.unit()) / f64::from(1 + lead.tries), lead));
         let (_, lead) = promising.max_by(|a, b| a.0.total_cmp(&b.0))?;
         lead.tries += 1;
         Some((lead.when.clone(), Arc::clone(&lead.story)))
@@ -66,7 +62,6 @@ impl Leads {
 pub struct Sequels {
     usual: FxHashSet<Id>,
     allowed: Allowed,
-    to_hold: Leads,
     to_crash: Leads,
 }
 
@@ -74,11 +69,7 @@ impl Sequels {
     pub fn new(undisturbed: &Course, allowed: Allowed) -> Self {
         let usual =
             undisturbed.kinds.iter().filter(|kind| !kind.class.boot).map(|kind| id(kind, 0)).collect();
-        Self { usual, allowed, to_hold: Leads::default(), to_crash: Leads::default() }
-    }
-
-    pub fn can_hold(&self) -> bool {
-        !self.to_hold.0.is_empty()
+        Self { usual, allowed, to_crash: Leads::default() }
     }
 
     /// How much the best crash that has not been tried promises, up to 1.
@@ -103,9 +94,6 @@ impl Sequels {
             let (node, op) = (&kind.class.node, kind.class.op);
             let is_new =
                 beat.nth <= EARLY_OCCURRENCES && telling[beat.kind] && !self.usual.contains(&id(kind, 0));
-            if let Some(story) = story.as_ref().filter(|_| is_new && is_holdable(op)) {
-                self.to_hold.offer(id(kind, beat.nth), when(), story, if op == Op::Send { 2.0 } else { 1.0 });
-            }
             let can_crash = self.allowed.victims.contains(node)
                 && self.allowed.faults.iter().any(|fault| fault.is_crash());
             let Some(story) = recovery.as_ref().or(story.as_ref()).filter(|_| can_crash) else { continue };
@@ -155,25 +143,9 @@ impl Sequels {
     }
 
     pub fn crash(&mut self, dice: &mut Dice) -> Option<Plan> {
-        let (when, story) = self.to_crash.take_turn(|_| true, dice)?;
+        let (when, story) = self.to_crash.take_turn(dice)?;
         let mut plan = Plan::clone(&story);
         plan.rules.extend(any_crash(when, &self.allowed.faults, dice));
-        Some(plan)
-    }
-
-    /// They last up to `longest`.
-    pub fn holds(&mut self, longest: Duration, dice: &mut Dice) -> Option<Plan> {
-        let (first, story) = self.to_hold.take_turn(|_| true, dice)?;
-        let (mut plan, mut next) = (Plan::clone(&story), Some(first));
-        while let Some(when) = next.take() {
-            plan.rules.push(Rule::new(when, Action::Hold(dice.between(longest / 3, longest))));
-            if plan.rules.len() < story.rules.len() + HOLDS {
-                let fits = |lead: &Lead| {
-                    Arc::ptr_eq(&lead.story, &story) && plan.rules.iter().all(|rule| rule.when != lead.when)
-                };
-                next = self.to_hold.take_turn(fits, dice).map(|(when, _)| when);
-            }
-        }
         Some(plan)
     }
 }

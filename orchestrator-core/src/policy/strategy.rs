@@ -26,13 +26,11 @@ named_enum! {
     Strategy {
         Scatter = "scatter",
         Hold = "hold",
-        Slow = "slow",
         Threads = "threads",
         Disk = "disk",
         Reply = "reply",
         Packets = "packets",
         Outage = "outage",
-        Sequel = "sequel",
         Recovery = "recovery",
     }
 }
@@ -110,9 +108,9 @@ mod tests {
     fn a_fruitful_strategy_gets_more_runs_and_a_barren_one_keeps_a_floor() {
         let (mut yields, mut turns, mut fruitful) = (Yields::default(), Turns::default(), 0);
         for run in 0..100 {
-            let strategy = turns.next(&[(Strategy::Hold, 1.0), (Strategy::Slow, 1.0)], &yields);
-            fruitful += u32::from(strategy == Some(Strategy::Slow));
-            let target = if strategy == Some(Strategy::Slow) { run.to_string() } else { String::new() };
+            let strategy = turns.next(&[(Strategy::Hold, 1.0), (Strategy::Disk, 1.0)], &yields);
+            fruitful += u32::from(strategy == Some(Strategy::Disk));
+            let target = if strategy == Some(Strategy::Disk) { run.to_string() } else { String::new() };
             let class = Class { boot: false, node: "a".into(), op: Op::Write, target };
             let course = Course { kinds: vec![Kind { class, message: None, count: 1 }], beats: Vec::new() };
             yields.observe(strategy, &course, Duration::from_millis(10));
