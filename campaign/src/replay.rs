@@ -66,6 +66,7 @@ pub fn replay(
             outcome = runner.perform(&job);
         }
         ledger.record(&job, true, &outcome)?;
+        job.keeping = Keeping::Brief;
         fidelity.observe(attempt, &outcome, scenario.signature.as_deref());
         if interrupt.is_raised() || !(keep_going || outcome.verdict == Some(Verdict::Passed)) {
             break;

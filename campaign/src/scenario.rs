@@ -136,10 +136,16 @@ impl Scenario {
                 folder.display()
             )
         })?;
-        if scenario.format.is_none() && scenario.expected.is_none() {
+        let is_written = scenario.format.is_none() || path.ends_with(Self::FILE_NAME);
+        if is_written && scenario.expected.is_none() {
             scenario.expected = Expected::found_in(&scenario.folder);
         }
         Ok(scenario)
+    }
+
+    /// Whether something judges what a crash has left.
+    pub(crate) fn judges_leftovers(&self) -> bool {
+        self.check.is_some() || self.expected.iter().flatten().any(|file| *file == Expected::Leftovers)
     }
 
     /// Whether a run can fail once all its commands have ended.

@@ -43,6 +43,14 @@ pub struct Options {
     pub records: Records,
 }
 
+impl Options {
+    /// Whether runs would compete for the host's ports, or for the CPU time that can be reserved.
+    pub fn needs_machine(&self, scenario: &Scenario) -> bool {
+        scenario.host_network
+            || matches!(self.policy, Choice::Threads(ThreadPolicy::Extreme | ThreadPolicy::Dirichlet))
+    }
+}
+
 struct Campaign<'a> {
     scenario: Scenario,
     options: &'a Options,
@@ -122,10 +130,8 @@ impl Campaign<'_> {
         let memory = if recalls { self.ledger.lock().recall()? } else { Default::default() };
         self.agenda.lock().1 = Some(Agenda::new(&self.scenario, self.options, first, memory)?);
         self.ledger.lock().usual = Some(first.report.course.clone());
-        // Runs would compete for the host's ports, or for the CPU time that can be reserved.
-        let real_time = matches!(policy, Choice::Threads(ThreadPolicy::Extreme | ThreadPolicy::Dirichlet));
         let jobs =
-            jobs.unwrap_or(if self.scenario.host_network || real_time { 1 } else { jobs_that_fit(first) });
+            jobs.unwrap_or(if self.options.needs_machine(&self.scenario) { 1 } else { jobs_that_fit(first) });
         if jobs > 1 && self.runs_can_collide() {
             // Two show whether runs get in each other's way, and leave the rest for the search.
             let started = self.agenda.lock().0;

@@ -31,7 +31,7 @@ impl Scenario {
 
         if let Some(fault) = self.faults.iter().find(|fault| fault.is_crash()) {
             ensure!(
-                !self.is_bare() || self.check.is_some(),
+                !self.is_bare() || self.judges_leftovers(),
                 "the fault `{fault}` cuts the command off, so something must judge what is left: add --check CMD"
             );
         }

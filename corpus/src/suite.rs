@@ -13,10 +13,11 @@ use parking_lot::Mutex;
 
 use crate::Case;
 use crate::building::Builder;
-use crate::case::{Kind, has_vectors};
+use crate::case::{Kind, VECTORS, has_vectors};
 use crate::vector_file::VectorFile;
 
 const VECTOR_TIMEOUT: Duration = Duration::from_secs(60);
+static MACHINE: Mutex<()> = Mutex::new(());
 const UNBUILT: &str = "the build did not succeed";
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -102,6 +103,9 @@ impl Suite<'_> {
     fn run(mut self) -> Vec<Test> {
         let case = self.case;
         let program = has_vectors(&case.folder).then(|| self.build_program());
+        if program.is_some() && case.subjects.iter().all(|(kind, _)| *kind != Kind::Vector) {
+            self.record(VECTORS, Instant::now(), Test::new(Status::Error, "it holds no *.json"));
+        }
         for (kind, path) in &case.subjects {
             let mut began = Instant::now();
             let mut test = || {
@@ -111,12 +115,10 @@ impl Suite<'_> {
                     }
                     (_, Some(None)) => return Ok(Test::new(Status::Skipped, UNBUILT)),
                     (Kind::Vector, Some(Some(program))) => match VectorFile::read(path)? {
-                        VectorFile { has_ub: Some(reason), .. } => {
-                            return Ok(Test::new(Status::Skipped, reason));
-                        }
-                        file => self.scenario_of(file, path, program),
+                        Err(reason) => return Ok(Test::new(Status::Skipped, reason)),
+                        Ok(file) => self.scenario_of(file, path, program),
                     },
-                    _ => Scenario::load(path)?,
+                    _ => case.load(path)?,
                 };
                 if !self.build_scenario(&mut scenario) {
                     return Ok(Test::new(Status::Skipped, UNBUILT));
@@ -126,12 +128,13 @@ impl Suite<'_> {
                 self.campaign(&scenario, *kind)
             };
             let test = test().unwrap_or_else(Test::error);
-            let name = if *kind == Kind::Vector {
-                path.file_stem().map(Path::new)
-            } else {
-                path.strip_prefix(&case.folder).ok()
+            let name = match kind {
+                Kind::Vector => {
+                    path.with_extension("").strip_prefix(case.folder.join(VECTORS)).map(Path::to_owned)
+                }
+                _ => path.strip_prefix(&case.folder).map(Path::to_owned),
             };
-            self.record(&name.unwrap_or(path).to_string_lossy(), began, test);
+            self.record(&name.unwrap_or_default().to_string_lossy(), began, test);
         }
         self.tests
     }
@@ -176,7 +179,9 @@ impl Suite<'_> {
     }
 
     fn campaign(&self, scenario: &Scenario, kind: Kind) -> Result<Test> {
-        let options = Options { jobs: Some(self.jobs), ..(self.session.options)(scenario)? };
+        let mut options = (self.session.options)(scenario)?;
+        let has_machine = options.needs_machine(scenario).then(|| MACHINE.lock());
+        options.jobs = Some(if has_machine.is_some() { 1 } else { self.jobs });
         let (interrupt, notices) = (self.session.interrupt.child(), Notices::default());
         let (summary, remark) = if kind == Kind::Failure {
             let (summary, fidelity) =

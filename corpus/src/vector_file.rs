@@ -8,10 +8,8 @@ use serde::Deserialize;
 
 /// Other keys are for the runner of a library, or for people.
 #[derive(Deserialize)]
-#[serde(expecting = "an object with keys such as `argv` and `stdout`")]
 pub struct VectorFile {
     pub argv: Option<Vec<String>>,
-    pub has_ub: Option<String>,
     stdin: Option<String>,
     rc: Option<i32>,
     stdout: Option<Stream>,
@@ -19,9 +17,20 @@ pub struct VectorFile {
 }
 
 impl VectorFile {
-    pub fn read(path: &Path) -> Result<Self> {
-        let text = toml_file::read_text(path)?;
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).with_context(|| path.display().to_string())
+    /// The inner error is the reason to skip it, whatever else it holds.
+    pub fn read(path: &Path) -> Result<Result<Self, String>> {
+        #[derive(Deserialize)]
+        #[serde(expecting = "an object with keys such as `argv` and `stdout`")]
+        struct Caveat {
+            has_ub: Option<String>,
+        }
+
+        let (text, name) = (toml_file::read_text(path)?, || path.display().to_string());
+        let text = text.trim_start_matches('\u{feff}');
+        match serde_json::from_str::<Caveat>(text).with_context(name)?.has_ub {
+            Some(reason) => Ok(Err(reason)),
+            None => serde_json::from_str(text).map(Ok).with_context(name),
+        }
     }
 
     pub fn into_vector(self) -> Vector {

@@ -7,17 +7,19 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use orchestrator_core::{Op, Step, Trail};
+use orchestrator_core::{Layer, Step, Trail};
 use serde::Serialize;
 
 use crate::{Entry, Filter, Store};
 
 const MOST_FAILED: u32 = 30;
 const MOST_PASSED: u32 = 200;
+/// Of either, no more are read once they come to this.
+const MOST_STEPS: usize = 1_000_000;
 const MOST_EVENTS: usize = 400;
 const MOST_CLUES: usize = 5;
 /// By how much an order must be more common in failures.
-const LEAST_LEAD: f64 = 0.5;
+const LEAST_LEAD: f64 = 0.6;
 
 #[derive(Serialize)]
 pub struct Clue {
@@ -40,11 +42,15 @@ impl Store {
         let Some(signature) = failure.signature.as_deref() else { return Ok(Vec::new()) };
         let (events, subject) = (candidates(trail), Some(&*failure.subject));
         let times = |filter: Filter<'_>| -> Result<Vec<Times>> {
-            let others = self
-                .runs(&Filter { subject, ..filter })?
-                .into_iter()
-                .filter(|other| other.run != failure.run);
-            others.map(|other| Ok(times_in(&self.trail(other.run)?, trail, &events))).collect()
+            let (mut times, mut steps) = (Vec::new(), 0);
+            for other in self.runs(&Filter { subject, ..filter })? {
+                if other.run != failure.run && steps < MOST_STEPS {
+                    let other = self.trail(other.run)?;
+                    steps += other.steps.len();
+                    times.push(times_in(&other, trail, &events));
+                }
+            }
+            Ok(times)
         };
         let mut failed =
             times(Filter { signature: Some(signature), limit: Some(MOST_FAILED), ..Filter::default() })?;
@@ -55,10 +61,14 @@ impl Store {
     }
 }
 
-/// Indices of steps, in the order in which they went. Log lines are mostly effects.
+/// Indices of steps, in the order in which they went. Log lines, and the births and ends of threads, are mostly effects.
 fn candidates(trail: &Trail) -> Vec<usize> {
     let step = |index: &usize| &trail.steps[*index];
-    let is_fit = |index: &usize| step(index).is_notable() && trail.kind(step(index)).class.op != Op::Log;
+    let is_fit = |index: &usize| match trail.kind(step(index)).class.op.layer() {
+        Layer::Log => false,
+        Layer::Proc => step(index).fate.is_some(),
+        _ => step(index).is_notable(),
+    };
     let mut events = Vec::from_iter((0..trail.steps.len()).filter(is_fit));
     events.sort_by_key(|index| (step(index).fate.is_none(), step(index).nth, Reverse(*index)));
     events.truncate(MOST_EVENTS);

@@ -111,7 +111,8 @@ pub fn execute(arguments: &Test) -> Result<u8> {
     if let Some(report) = report {
         junit::write(report, &cases, &suites, began.elapsed()).context("cannot write the JUnit report")?;
     }
-    write!(anstream::stdout(), "{}", tests::summary(&cases, &suites, began.elapsed()))?;
+    // A reader that has gone must not change the exit status.
+    let _ = write!(anstream::stdout(), "{}", tests::summary(&cases, &suites, began.elapsed()));
     let any = |status| suites.iter().flatten().any(|test| test.status == status);
     let codes = [(any(Status::Failed), 1), (any(Status::Error), ERROR), (is_interrupted, INTERRUPTED)];
     Ok(codes.into_iter().find_map(|(applies, code)| applies.then_some(code)).unwrap_or(0))

@@ -129,3 +129,25 @@ fn an_interrupt_ends_every_case_and_leaves_a_report() {
     lab.start("nmz test -j 2 --runs 1 -x out.xml").once_it_says("quick").stop(Signal::SIGINT).exits(130);
     assert_eq!(xpath(&lab, "string(//testcase[skipped]/@classname)"), "slow");
 }
+
+#[test]
+fn nothing_passes_for_want_of_being_tested() {
+    let lab = Lab::new();
+    shell_case(&lab, "linked", &[]);
+    lab.write("shared/deep/wrong.json", r#"{"rc": 1}"#);
+    lab.sh("ln -s ../shared linked/test_vectors && nmz test linked")
+        .exits(1)
+        .says("FAIL  linked: deep/wrong");
+    lab.sh("rm -r shared/deep && nmz test linked").exits(2).says("it holds no *.json");
+
+    lab.write("new/bug.toml", &format!("format = 5\nworkload = 'true'\nfolder = {:?}", lab.path("shared")));
+    lab.sh("nmz test new").exits(2).says("in another tree");
+}
+
+#[test]
+fn cases_on_the_host_network_take_turns() {
+    let lab = Lab::new();
+    let scenario = "host_network = true\nworkload = 'mkdir ../port && sleep 0.2 && rmdir ../port'";
+    ["a", "b"].iter().for_each(|case| lab.write(&format!("{case}/nmz.toml"), scenario));
+    lab.sh("nmz test -j 4 --runs 2").succeeds();
+}

@@ -48,7 +48,6 @@ fn neither_a_bare_command_nor_one_that_was_cut_off_is_held_to_the_files() {
     let lab = Lab::new();
     lab.write("expected.txt", "done");
     lab.sh("nmz run --runs 1 -- true").succeeds();
-    lab.write("expected_debugfs.txt", "> ls /\nb");
     lab.write(
         "nmz.toml",
         "workload = 'cd $NMZ_DATA; echo >a; echo >b; echo done'\ncheck = 'true'\nfaults = ['kill']",
@@ -84,7 +83,9 @@ fn commands_look_at_what_a_run_left() {
     left("> cat a $b\ntwo")
         .exits(2)
         .says("`two` (expected_debugfs.txt:2) is missing from the output of `cat a $b`");
-    left("> ls gone\ngone").exits(2).says("`ls gone` (expected_debugfs.txt:1) exited 2");
+    left("> ls gone\ngone").exits(2).says("`ls gone` (expected_debugfs.txt:1) failed");
+    left("> stat gone\nNo such file").succeeds();
+    left("> stat a $b\nNo such file").exits(2);
     left("> rm a").exits(2).says("`rm` is not `cat`, `ls` or `stat`");
     left("one").exits(2).says("needs a command before it");
 
@@ -94,7 +95,7 @@ fn commands_look_at_what_a_run_left() {
     let image = include_str!("../../examples/corpus/disk-image/nmz.toml");
     judged(image, "expected_debugfs.txt", "> stat /gone\ngone")
         .exits(2)
-        .says("is missing")
+        .says("failed")
         .says("File not found");
 }
 
@@ -107,4 +108,35 @@ fn the_screenshot_example_bears_a_thousand_pixels_and_no_more() {
         lab.sh(&format!("cp -r $EXAMPLES/corpus/screenshot . && {blot} && nmz run --runs 1 screenshot"))
             .exits(code);
     }
+}
+
+#[test]
+fn the_files_judge_what_a_fault_has_done() {
+    let hunt = |scenario, file, patterns| {
+        let lab = Lab::new();
+        lab.write("nmz.toml", scenario);
+        lab.write(file, patterns);
+        lab.sh("nmz run .").exits(1)
+    };
+    let rewrite = "faults = ['power-loss']\nworkload = 'echo version 2 >$NMZ_DATA/conf'";
+    hunt(rewrite, "expected_debugfs.txt", "> cat /conf\nversion").says("cut the power");
+    let careless =
+        "faults = ['io-error']\ncheck = 'true'\nworkload = 'cd $NMZ_DATA; echo total >r; cat r; exit 0'";
+    hunt(careless, "expected.txt", "total").says("is missing");
+}
+
+#[test]
+fn a_node_s_fault_may_come_late_but_not_in_its_next_life() {
+    let node = |first: &str, next: &str| {
+        let command = format!(
+            "if mkdir $NMZ_DATA/once; then sleep 0.3; echo {first}; exit 1; fi; echo {next}; exec sleep 60"
+        );
+        judged(
+            &format!("workload = 'true'\n[[node]]\nname = 'db'\ncommand = '{command}'"),
+            "expected_fault.txt",
+            "bad page",
+        )
+    };
+    node("bad page", "up").succeeds();
+    node("silence", "bad page").exits(2).says("db exited 1, but");
 }

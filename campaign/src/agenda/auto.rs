@@ -76,7 +76,7 @@ impl Auto {
                 Duration::from_millis((first.workload_length / 4).clamp(shortest, longest).as_millis() as u64)
             }),
             is_about_faults: scenario.is_bare()
-                && scenario.check.is_some()
+                && scenario.judges_leftovers()
                 && scenario.faults.iter().any(|fault| fault.is_crash() || *fault == Fault::IoError)
                 && outages.kinds() == 0
                 && first.report.tally.events(Layer::Net) == 0,

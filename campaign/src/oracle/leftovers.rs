@@ -33,7 +33,7 @@ pub struct Look {
 
 pub fn parse(text: &str, scenario: &Scenario) -> Result<Vec<Inquiry>> {
     let (mut lines, mut inquiries) = (numbered_lines(text).peekable(), Vec::new());
-    while lines.next_if(|(_, line)| line.starts_with('#') && !line.ends_with("@unordered")).is_some() {}
+    while lines.next_if(|(_, line)| line.starts_with('#') && !line.contains("@unordered")).is_some() {}
     while let Some(&(number, _)) = lines.peek() {
         let mut looks = Vec::new();
         while let Some((number, line)) = lines.next_if(|(_, line)| line.starts_with('>')) {
@@ -45,6 +45,12 @@ pub fn parse(text: &str, scenario: &Scenario) -> Result<Vec<Inquiry>> {
         inquiries.push(Inquiry { looks, patterns: Patterns::parse(FILE, patterns)? });
     }
     Ok(inquiries)
+}
+
+impl Inquiry {
+    pub fn expects_absence(&self) -> bool {
+        ["No such file", "File not found"].iter().any(|words| self.patterns.mention(words))
+    }
 }
 
 impl Look {

@@ -37,13 +37,16 @@ impl Patterns {
                 !line.contains('\r'),
                 "{file}:{number}: a carriage return alone ends no line; save it with LF or CRLF"
             );
-            match line.strip_prefix('#').map(str::trim) {
+            let comment = line.strip_prefix('#').map(str::trim);
+            match comment.map(|comment| {
+                comment.split(|c: char| c.is_whitespace() || ":,.".contains(c)).next().unwrap_or("")
+            }) {
                 Some("@unordered") if texts.is_empty() => is_unordered = true,
                 Some("@unordered") => {
                     bail!("{file}:{number}: `# @unordered` must come before the first pattern")
                 }
                 Some("@barrier") => sections.push(Vec::new()),
-                Some(word) if word.starts_with('@') && !word.contains(char::is_whitespace) => {
+                Some(word) if word.starts_with('@') && comment == Some(word) => {
                     bail!("{file}:{number}: there is no `{word}`, only `@unordered` and `@barrier`")
                 }
                 Some(_) => {}
@@ -59,6 +62,10 @@ impl Patterns {
         }
         sections.retain(|section| !section.is_empty());
         Ok(Self { file, finder: AhoCorasick::new(&texts)?, texts, sections })
+    }
+
+    pub fn mention(&self, words: &str) -> bool {
+        self.texts.iter().any(|text| text.contains(words))
     }
 
     /// Says what is wrong with `output`, which is called `name`.
@@ -130,7 +137,7 @@ mod tests {
     fn a_flaw_is_named_for_what_it_is() {
         let cases = [
             ("\u{feff}# note\r\n a \r\n\r\nb #1", "x\nca\nb #1!", None),
-            ("# @unordered\nok\nok 1", "ok 1\nok 2", None),
+            ("# @unordered (they race)\nok\nok 1", "ok 1\nok 2", None),
             (
                 "a\nb",
                 "b\na",

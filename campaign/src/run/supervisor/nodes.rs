@@ -19,6 +19,7 @@ use crate::signature::RESTART;
 /// Nothing announces that a port has opened or that a command would now succeed.
 pub const PORT_PROBE_INTERVAL: Duration = Duration::from_millis(5);
 const COMMAND_PROBE_INTERVAL: Duration = Duration::from_millis(50);
+pub const EXPECTED_FAULT: &str = "its expected fault";
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub struct NodeState<'a> {
@@ -130,7 +131,7 @@ impl Supervisor<'_> {
         }
         if self.note_collapse(place, status) {
             self.nodes[place].process = None;
-            self.take_down(&[place], "its expected fault");
+            self.take_down(&[place], EXPECTED_FAULT);
             return Ok(());
         }
         let hint = if status.success() { " (a node's command must stay in the foreground)" } else { "" };

@@ -6,10 +6,12 @@ use std::process::{Command, ExitStatus};
 use anyhow::{Result, anyhow};
 use nix::unistd::Pid;
 
-use super::{Stop, Supervisor, describe};
+use super::nodes::EXPECTED_FAULT;
+use super::{Stop, Supervisor, describe, require_success};
 use crate::oracle::{Expected, Look, Vector};
 use crate::run::output::Output;
 use crate::run::{Log, VIOLATION_LOG};
+use crate::signature::RESTART;
 
 const STDERR_LOG: &str = "workload.stderr";
 const LEFTOVERS_LOG: &str = "expected.debugfs";
@@ -30,7 +32,8 @@ impl Supervisor<'_> {
     pub(super) fn judge_leftovers(&mut self) -> Result<(), Stop> {
         let mut transcript = String::new();
         let verdict = std::mem::take(&mut self.oracles.inquiries).into_iter().try_for_each(|inquiry| {
-            let outputs = inquiry.looks.iter().map(|look| self.look(look, &mut transcript));
+            let outputs =
+                inquiry.looks.iter().map(|look| self.look(look, inquiry.expects_absence(), &mut transcript));
             let output = outputs.collect::<Result<Vec<_>, _>>()?.join("\n");
             let name = format!(
                 "the output of `{}`",
@@ -46,7 +49,7 @@ impl Supervisor<'_> {
     }
 
     /// Errors are kept apart, since they repeat the names that patterns look for.
-    fn look(&mut self, look: &Look, transcript: &mut String) -> Result<String, Stop> {
+    fn look(&mut self, look: &Look, may_fail: bool, transcript: &mut String) -> Result<String, Stop> {
         let silent = || Output::new(LEFTOVERS_LOG, String::new(), |_| ());
         let (stdout, stderr, command) = (silent()?, silent()?, look.command(&self.stage.data_of(&look.node)));
         let streams = [std::process::Stdio::null(), stdout.writer()?.into(), stderr.writer()?.into()];
@@ -57,10 +60,12 @@ impl Supervisor<'_> {
         let status = self.await_exit(process)?;
         let (stdout, stderr) = (stdout.finish(), stderr.finish());
         *transcript += &format!("> {}\n{}{}\n", look.text, stderr.text, stdout.text.trim_end());
-        if !status.success() {
-            return Err(Stop::objected(LEFTOVERS_LOG, format!("{place} {}", describe(status))));
+        // debugfs always prints its version, and always exits 0.
+        match stderr.text.lines().find(|line| !line.starts_with("debugfs 1.")) {
+            Some(error) if may_fail => Ok(error.to_owned()),
+            None if status.success() => Ok(whole(&stdout)?.to_owned()),
+            _ => Err(Stop::objected(LEFTOVERS_LOG, format!("{place} failed"))),
         }
-        Ok(whole(&stdout)?.to_owned())
     }
 
     /// For a workload that was not cut off.
@@ -76,8 +81,12 @@ impl Supervisor<'_> {
                 let file = Expected::Fault.name();
                 return Err(Stop::objected("workload", format!("nothing crashed, though {file} expects it")));
             }
+            let next_life = format!("{RESTART} after {EXPECTED_FAULT}");
             for (name, status) in &self.collapses {
-                let ending = log(name).map_or("", |log| &log.text);
+                if name == "workload" && self.collapses.len() > 1 {
+                    return require_success(name, *status);
+                }
+                let ending = log(name).and_then(|log| log.text.split(&next_life).next()).unwrap_or_default();
                 if let Some(flaw) = patterns.flaw(ending, "its output") {
                     return Err(Stop::objected(name, format!("{name} {}, but {flaw}", describe(*status))));
                 }

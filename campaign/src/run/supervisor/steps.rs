@@ -13,7 +13,7 @@ use crate::run::Failing;
 use crate::run::output::Output;
 use crate::{CommandLine, extension};
 
-/// How long a node may take to exit after an I/O error, once a check has failed.
+/// How long a node may take to exit after an I/O error, once a check has failed, or to have its expected fault.
 const GIVING_UP: Duration = Duration::from_secs(2);
 /// How long a timed outage may outlast the workload. What it sets off, such as a failover, takes time.
 const AFTERMATH: Duration = Duration::from_secs(10);
@@ -43,20 +43,29 @@ impl Supervisor<'_> {
             self.watch_for_deadlock(workload)?;
         }
         let status = self.await_exit(workload)?;
-        if !self.is_left_to_check() {
+        if !self.is_left_to_check(status) {
             self.judge_exit(status, was_idle)?;
         }
         self.workload_length = self.workload_started.map(|started| started.elapsed());
         self.wind_down()?;
         self.calm();
+        self.await_collapse()?;
 
         if let Some(check) = &scenario.check {
             self.check(check)?;
         }
-        if self.ending.is_some() {
-            self.judge_leftovers()?;
-        }
+        self.judge_leftovers()?;
         self.reap()
+    }
+
+    /// A hold may have put off a node's expected fault.
+    fn await_collapse(&mut self) -> Result<(), Stop> {
+        let (limit, is_due) =
+            (Instant::now() + GIVING_UP, self.oracles.fault.is_some() && !self.scenario.is_bare());
+        while is_due && self.collapses.is_empty() && Instant::now() < limit {
+            self.attend(Some(limit))?;
+        }
+        if is_due { self.await_nodes() } else { Ok(()) }
     }
 
     fn judge_exit(&mut self, status: ExitStatus, was_idle: bool) -> Result<(), Stop> {
@@ -121,9 +130,9 @@ impl Supervisor<'_> {
     }
 
     /// A bare command that was crashed, or that gave up on an I/O error, has done no wrong yet.
-    fn is_left_to_check(&self) -> bool {
-        let scenario = self.scenario;
-        self.cut_off || (scenario.is_bare() && scenario.check.is_some() && !self.excused.lock().is_empty())
+    fn is_left_to_check(&self, status: ExitStatus) -> bool {
+        let (scenario, has_given_up) = (self.scenario, !status.success() && !self.excused.lock().is_empty());
+        self.cut_off || (scenario.is_bare() && scenario.judges_leftovers() && has_given_up)
     }
 
     /// Returns whether it was stopped for being idle.
