@@ -72,7 +72,7 @@ fn portray(store: &Store, run: RunId, room: &mut usize) -> Result<Portrait> {
     *room = room.saturating_sub(trail.steps.len());
     let clue = |clue: Clue| json!({"steps": clue.steps, "clue": clue});
     let clues = store.clues(&entry, &trail)?.into_iter().map(clue).collect();
-    let rule = |Fired { rule, at, .. }: &Fired| json!({"text": rule.to_string(), "at": at});
+    let rule = |Fired { rule, at, .. }: &Fired| json!({"text": rule.to_string(), "at": at, "is_fault": rule.action.fault().is_some()});
     let log = |name: &str| {
         let text = store.log(run, name);
         let lines =

@@ -13,7 +13,7 @@
  * @typedef {Node | string} Child
  */
 
-const FEW_RULES = 3, FEW_FAILURES = 3, MOST_ROWS = 300;
+const FEW_RULES = 3, FEW_FAILURES = 3, FEW_ROWS = 50, MOST_ROWS = 300, LEAD_UP = 60;
 /** @type {{subjects: Subject[], runs: Portrait[]}} */
 const data = JSON.parse(document.getElementById("data")?.textContent ?? "");
 /**
@@ -61,7 +61,7 @@ function drawSubject({ title, groups, origins, curve, failed_attempts }) {
     make("h1", {}, title),
     aside(`${total("runs")} runs: ${total("runs") - total("failed") - total("errors")} passed, ${total("failed")} failed, ${total("errors")} could not be judged`),
     ...bugs.length ? [table(["Failure", "Runs of the search", "Found by", "Replayed", "Plainest"], bugs)] : [],
-    columns([heading("Strategies"), table(["", "Failed", "CPU seconds"], strategies)], curve.length > 1 ? drawCurve(curve, failed_attempts) : []),
+    columns([heading("Strategies"), table(["", "Failed", "CPU seconds"], strategies)], curve.length > 1 && curve[curve.length - 1][1] ? drawCurve(curve, failed_attempts) : []),
   ];
 }
 
@@ -83,8 +83,11 @@ function describe({ labels, trail }, { kind, nth, actor, length, text }) {
   const { layer, words } = labels[kind], suffix = (nth % 100 < 11 || nth % 100 > 13) && ["", "st", "nd", "rd"][nth % 10];
   if (layer === "log" && words.length > 1) return text ?? "";
   const by = actor && trail.names[actor] !== trail.kinds[kind].class.node ? `by ${trail.names[actor]}` : "";
-  const details = [by, length && layer === "fs" ? `${length} bytes` : "", text].filter(Boolean);
-  return words.join(` ${nth}${suffix || "th"} `) + (details.length ? ` (${details.join(", ")})` : "");
+  const { target } = trail.kinds[kind].class, sentence = words.join(` ${nth}${suffix || "th"} `);
+  const isPath = layer === "fs" && text && target;
+  const details = [by, length && layer === "fs" ? `${length} bytes` : ""].filter(Boolean).join(", ");
+  // A target has `#` for the numbers that tell one file from the next.
+  return (isPath ? sentence.replace(` ${target}`, () => ` ${text}`) : sentence) + (details && ` (${details})`) + (text && !isPath ? `: ${terse(text)}` : "");
 }
 
 /**
@@ -107,6 +110,7 @@ function listEvents(portrait, view) {
   const lines = [];
   for (const index of chosen) {
     const step = trail.steps[index], lane = trail.kinds[step.kind].class.node, words = describe(portrait, step);
+    if (labels[step.kind].layer === "proc" && !step.fate && chosen.size > FEW_ROWS) continue;
     const style = `${step.fate ? "disturbed" : labels[step.kind].layer} ${view.marked.includes(index) ? "clue" : ""}`;
     lines.push([step.at, lane, step.fate ? `${step.fate.toUpperCase()}: ${words}` : words, style]);
     if (step.held) lines.push([went(step), lane, `RELEASED after ${duration(step.held)}: ${words}`, style]);
@@ -130,13 +134,16 @@ function reach({ trail, disturbed, end }, { at }) {
   return [at, Math.max(held, band ? band.to ?? end : 0)];
 }
 
+/** @param {Portrait["clues"]} clues */
+const areSound = (clues) => clues.length > 0 && clues[0].clue.failed[0] >= FEW_FAILURES;
+
 /** @param {Portrait} portrait @param {(steps: number[]) => void} mark */
 function drawClues({ clues }, mark) {
   const rows = clues.map(({ steps, clue: { first, second, failed, passed } }) =>
     row([`${first} before ${second}`, failed.join(" of "), passed.join(" of "), button("Show", () => mark(steps))]));
   if (!rows.length) return [];
-  const caveat = clues[0].clue.failed[1] < FEW_FAILURES ? [aside("With so few failures these may be chance. nmz shrink finds the cause.")] : [];
-  return [heading("Orders that go with this failure"), table(["", "Failed runs", "Passed runs", ""], rows), ...caveat];
+  const isSound = areSound(clues), title = `Orders that go with this failure${isSound ? "" : ", perhaps by chance with so few failures"}`;
+  return [make("details", { open: isSound }, make("summary", {}, title), table(["", "Failed runs", "Passed runs", ""], rows))];
 }
 
 /** @param {Portrait} portrait */
@@ -148,7 +155,12 @@ function drawRun(portrait) {
   let listing = 0;
   view.onChange = () => {
     clearTimeout(listing);
-    listing = setTimeout(() => events.replaceChildren(...listEvents(portrait, view)), 100);
+    listing = setTimeout(() => {
+      events.replaceChildren(...listEvents(portrait, view));
+      // What goes wrong mostly does so just before a fault, or just after a release.
+      const turn = events.querySelector(".fault") ?? [...events.querySelectorAll(".disturbed")].pop();
+      if (turn instanceof HTMLElement) events.scrollTop = turn.offsetTop - events.clientHeight / 2;
+    }, 100);
   };
   canvas.onmousemove = ({ offsetX, offsetY }) => {
     const step = trail.steps[view.stepAt(offsetX, offsetY) ?? -1];
@@ -161,14 +173,19 @@ function drawRun(portrait) {
     frame(steps.flatMap((index) => [trail.steps[index].at, went(trail.steps[index])]));
   };
   const open = () => {
-    view.marked = clues[0]?.steps ?? [];
-    if (clues.length && (rules.length > FEW_RULES || !rules.length)) mark(clues[0].steps);
-    else if (rules.length) frame(rules.slice(0, FEW_RULES).flatMap((rule) => reach(view, rule)));
-    else whole();
+    const faults = rules.filter((rule) => rule.is_fault), telling = rules.length > FEW_RULES ? faults.slice(-FEW_RULES) : rules;
+    const earlier = (/** @type {number} */ time) => trail.steps[Math.max(view.indexAt(time) - LEAD_UP, 0)]?.at ?? time;
+    view.marked = areSound(clues) ? clues[0].steps : [];
+    // A fault is about what came just before it.
+    if (telling.length) frame(telling.flatMap((rule) => [...reach(view, rule), rule.is_fault ? earlier(rule.at) : rule.at]));
+    else if (view.marked.length) mark(view.marked);
+    else if (entry.verdict === "passed" || trail.steps.length <= MOST_ROWS) whole();
+    else frame([trail.steps[trail.steps.length - MOST_ROWS].at, view.end]);
   };
   open();
 
-  const items = rules.map((rule) => make("li", {}, button(rule.text, () => frame(reach(view, rule)))));
+  const items = rules.map((rule, index) => make("li", { value: index + 1, className: rule.is_fault ? "fault" : "" }, button(rule.text, () => frame(reach(view, rule)))));
+  items.sort((a, b) => Number(b.className === "fault") - Number(a.className === "fault"));
   const advice = entry.verdict !== "failed" ? "" : `nmz replay ${entry.run} brings it back.` +
     (rule_count > FEW_RULES ? ` nmz shrink ${entry.run} finds which of these ${rule_count} rules matter.` : "");
   const deeds = items.length ? make("ol", {}, ...items) : make("p", {}, view.disturbed.length ? "See the timeline." : "No rule fired.");

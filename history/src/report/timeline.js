@@ -5,10 +5,10 @@
  * @typedef {{at: number, held?: number, fate?: string, kind: number, nth: number, actor?: number, receiver?: number,
  *            length?: number, text?: string}} Step
  * @typedef {{from: number, to: number | null, nodes: string[], text: string}} Band
- * @typedef {{zero: number, kinds: {class: {node: string}}[], names: string[], steps: Step[], left_out: number,
+ * @typedef {{zero: number, kinds: {class: {node: string, target: string}}[], names: string[], steps: Step[], left_out: number,
  *            bands: Band[]}} Trail
  * @typedef {{layer: string, words: string[], short: string}} Label
- * @typedef {{text: string, at: number}} Rule
+ * @typedef {{text: string, at: number, is_fault: boolean}} Rule
  */
 
 const GUTTER = 120, AXIS = 44, LANE = 64, BAR = 16, MOST_STACKED = 4, MOST_ACTORS = 8, MOST_ARROWS = 300, MOST_NUMBERED = 60;
@@ -20,6 +20,12 @@ function duration(micros) {
   const size = Math.abs(micros), [unit, name] = size >= 1e6 ? [1e6, "s"] : size >= 1e3 ? [1e3, "ms"] : [1, "µs"];
   return `${Number((micros / unit).toPrecision(3))} ${name}`;
 }
+
+/**
+ * Long ids would crowd out what a message says.
+ * @param {string} text
+ */
+const terse = (text) => text.replace(/\b\d{8,}(\d{4})\b/g, "…$1");
 
 /** @param {Step} step */
 const went = (step) => step.at + (step.held ?? 0);
@@ -74,7 +80,7 @@ class Timeline {
       weights[step.actor ?? 0] += weight;
       weights[step.receiver ?? 0] += weight;
     }
-    const actors = [...names.keys()].filter((actor) => actor > 0 && weights[actor] >= 1 && names[actor] !== nodes[0]);
+    const actors = [...names.keys()].filter((actor) => actor > 0 && weights[actor] > 0 && names[actor] !== nodes[0]);
     const chosen = actors.sort((a, b) => weights[b] - weights[a]).slice(0, MOST_ACTORS).sort((a, b) => a - b);
     return [...nodes, ...chosen.map((actor) => names[actor])];
   }
@@ -206,7 +212,7 @@ class Timeline {
    */
   caption({ kind, text, length }) {
     const { layer, short } = this.labels[kind];
-    return layer === "log" ? (text ?? "").slice(0, 70) : (layer === "net" && length && short.startsWith("send ") && text || short).slice(0, 40);
+    return layer === "log" ? (text ?? "").slice(0, 70) : (layer === "net" && length && short.startsWith("send ") && terse(text ?? "") || short).slice(0, 40);
   }
 
   /** @param {string} colour @param {[number, number, number, number]} edges */
