@@ -85,6 +85,12 @@ need_rust() {
     hash -r
 }
 
+# For the checks of the report's script. Debian's own Node.js is too old.
+need_node() {
+    command -v npm >/dev/null || { echo "install Node.js 26 or later, with npm" >&2; exit 1; }
+    [ node_modules/.package-lock.json -nt package-lock.json ] || npm ci --no-audit --no-fund --loglevel=error
+}
+
 # Like `cargo`, which builds as the user, but tests and benchmarks run through scripts/contained.
 cargo_contained() {
     cargo --config "target.'cfg(unix)'.runner = ['$PWD/scripts/contained']" "$@"

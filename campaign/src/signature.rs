@@ -51,7 +51,7 @@ pub(crate) fn signature(reason: &str, log: &str) -> String {
     // A workload and its check often share their assertions.
     let is_step = reason.starts_with("workload exited") || reason.starts_with("check exited");
     let text = Vec::from_iter(
-        [Some(reason).filter(|_| !is_step || cause.is_none()), cause].into_iter().flatten().map(masked),
+        [(!is_step || cause.is_none()).then_some(reason), cause].into_iter().flatten().map(masked),
     )
     .join(": ");
     text.chars().filter(|c| !c.is_control()).take(LONGEST).collect()

@@ -35,14 +35,14 @@ registry.link := -s -w
 
 BUILD_C = $(CC) -std=gnu11 $(WARNINGS) -pthread $($(basename $<).flags) -o $@ $<
 BUILD_CPP = $(CXX) -std=c++17 $(WARNINGS) -pthread $($*.flags) -o $@ $<
-BUILD_RUST = MAKEFLAGS= $(RUSTC) --edition 2021 -D warnings $($*.flags) -o $@ $<
+BUILD_RUST = MAKEFLAGS= $(RUSTC) --edition 2024 -D warnings $($*.flags) -o $@ $<
 BUILD_GO = CGO_ENABLED=0 $(GO) build $($*.flags) -o $@
 
 .PHONY: all lint
 all: $(PROGRAMS:%=$(OUT)/%) $(PROGRAMS:%=$(OUT)/%-fixed)
 
 lint:
-	rustfmt --edition 2021 --check *.rs
+	rustfmt --edition 2024 --check *.rs
 	differences=$$("$$($(GO) env GOROOT)/bin/gofmt" -d *.go) && test -z "$$differences" \
 		|| { echo "$$differences"; exit 1; }
 	for program in *.go; do CGO_ENABLED=0 $(GO) vet $$program || exit; done

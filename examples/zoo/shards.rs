@@ -1,8 +1,8 @@
 //! One among 20 threads: every indexer adds to the total atomically, but the one with the short last
 //! shard takes back its padding with a load and a store, which can erase another's addition.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 const SHARD: usize = 50;

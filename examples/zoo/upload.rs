@@ -2,7 +2,7 @@
 //! Two parts can both read zero, and the upload is committed twice.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{mpsc, Mutex};
+use std::sync::{Mutex, mpsc};
 use std::thread;
 
 struct Upload {

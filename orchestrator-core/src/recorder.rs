@@ -84,9 +84,7 @@ impl Recorder {
     }
 
     fn describe(&mut self, step: &mut Step, event: &Event<'_>) {
-        let start = |text: &str| {
-            String::from_utf8_lossy(&text.as_bytes()[..text.len().min(LONGEST_TEXT)]).into_owned()
-        };
+        let start = |text: &str| text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned();
         match event.detail {
             Detail::File { path, length, caller, thread, .. } => {
                 (step.actor, step.length) = (self.name(caller, thread), length);

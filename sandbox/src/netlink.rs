@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{
@@ -18,7 +18,6 @@ use netlink_packet_route::route::{
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
-use netlink_sys::protocols::NETLINK_ROUTE;
 
 const LOOPBACK: u32 = 1;
 const LOCAL_TABLE: u8 = libc::RT_TABLE_LOCAL;
@@ -32,7 +31,7 @@ pub struct Netlink(Socket);
 
 impl Netlink {
     pub fn open() -> Result<Self> {
-        Ok(Self(Socket::new(NETLINK_ROUTE).context("cannot open a netlink socket")?))
+        Ok(Self(Socket::new(libc::NETLINK_ROUTE).context("cannot open a netlink socket")?))
     }
 
     pub fn loopback_up(&self) -> Result<()> {
@@ -81,8 +80,10 @@ impl Netlink {
             end
         });
         theirs.attributes.push(LinkAttribute::NetNsFd(namespace.as_raw_fd()));
-        let info =
-            vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(theirs)))];
+        let info = vec![
+            LinkInfo::Kind(InfoKind::Veth),
+            LinkInfo::Data(InfoData::Veth(vec![InfoVeth::Peer(theirs)])),
+        ];
         ours.attributes.push(LinkAttribute::LinkInfo(info));
         self.request(RouteNetlinkMessage::NewLink(ours), NLM_F_CREATE)
             .context("cannot link two hosts (the kernel needs the module veth)")
@@ -105,14 +106,13 @@ impl Netlink {
     fn request(&self, request: RouteNetlinkMessage, flags: u16) -> Result<()> {
         let mut message = NetlinkMessage::from(request);
         message.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
-        message.finalize();
-        let mut bytes = vec![0; message.buffer_len()];
-        message.serialize(&mut bytes);
+        let mut bytes = Vec::new();
+        message.emit(&mut bytes)?;
         self.0.send(&bytes, 0)?;
 
         let (answer, _) = self.0.recv_from_full()?;
         match NetlinkMessage::<RouteNetlinkMessage>::deserialize(&answer)?.payload {
-            NetlinkPayload::Error(acknowledgement) if acknowledgement.code.is_none() => Ok(()),
+            NetlinkPayload::Error(acknowledgement) if acknowledgement.is_ack() => Ok(()),
             NetlinkPayload::Error(error) => Err(io::Error::from(error).into()),
             other => bail!("unexpected answer from netlink: {other:?}"),
         }
@@ -122,14 +122,10 @@ impl Netlink {
 fn route_to(destination: RouteAddress, prefix: u8) -> RouteMessage {
     let is_ipv6 = matches!(destination, RouteAddress::Inet6(_));
     let mut route = RouteMessage::default();
-    route.header = RouteHeader {
-        address_family: if is_ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet },
-        destination_prefix_length: prefix,
-        table: RouteHeader::RT_TABLE_MAIN,
-        protocol: RouteProtocol::Static,
-        kind: RouteType::Unicast,
-        ..RouteHeader::default()
-    };
+    let header = &mut route.header;
+    header.address_family = if is_ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet };
+    (header.destination_prefix_length, header.table) = (prefix, RouteHeader::RT_TABLE_MAIN);
+    (header.protocol, header.kind) = (RouteProtocol::Static, RouteType::Unicast);
     // Every kernel has Reno. BBR and CUBIC take a delay for congestion, and slow down.
     let metrics = vec![RouteMetric::InitCwnd(FIRST_WINDOW), RouteMetric::CcAlgo("reno".to_owned())];
     route.attributes.extend([RouteAttribute::Destination(destination), RouteAttribute::Metrics(metrics)]);

@@ -87,9 +87,7 @@ impl Output {
 impl Log {
     /// Its last `most` bytes.
     pub(crate) fn end(&self, most: usize) -> Cow<'_, str> {
-        let start = (self.text.len().saturating_sub(most)..)
-            .find(|start| self.text.is_char_boundary(*start))
-            .unwrap_or(0);
+        let start = self.text.ceil_char_boundary(self.text.len().saturating_sub(most));
         without_start(&self.text[start..], start)
     }
 

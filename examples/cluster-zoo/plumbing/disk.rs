@@ -114,7 +114,7 @@ pub fn format_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, u64)>) -> Stri
 }
 
 pub fn parse_pairs<'a>(words: &[&'a str]) -> Vec<(&'a str, u64)> {
-    words.chunks_exact(2).map(|pair| (pair[0], number(pair[1]))).collect()
+    words.as_chunks::<2>().0.iter().map(|pair| (pair[0], number(pair[1]))).collect()
 }
 
 /// A durable map of numbers, in which a missing key reads as 0.

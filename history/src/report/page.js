@@ -17,7 +17,7 @@ const FEW_RULES = 3, FEW_FAILURES = 3, FEW_ROWS = 50, MOST_ROWS = 300, LEAD_UP =
 /** @type {{subjects: Subject[], runs: Portrait[]}} */
 const data = JSON.parse(document.getElementById("data")?.textContent ?? "");
 /**
- * That of the run on display.
+ * That of the run on display, for tests and the console.
  * @type {Timeline | undefined}
  */
 let timeline;

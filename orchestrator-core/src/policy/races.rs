@@ -224,7 +224,7 @@ impl RacePlanner {
             at.nth = LATEST_ARRIVAL.powf(dice.unit()) as u64;
         }
         let before = before.as_ref().filter(|_| is_first_try || dice.chance(0.5));
-        let before_rival = Some(before_rival).filter(|_| *is_rival_first || before.is_some());
+        let before_rival = (*is_rival_first || before.is_some()).then_some(before_rival);
         let preludes = [
             before.map(|at| self.hold(at, longest / 4, None)),
             before_rival.map(|at| self.hold(at, longest / 2, None)),
