@@ -22,8 +22,8 @@ const CLOSELY: [f64; 2] = [0.7, 0.97];
 /// A plan that fails less often is strengthened, in up to so many steps.
 const DEPENDABLE: f64 = 0.95;
 const MOST_STRENGTHENINGS: usize = 4;
-/// How much more often a plan must fail to be worth more rules.
-const PRICE_OF_RULES: f64 = 0.15;
+/// How much more often a plan must fail to be worth more rules, unless they make it dependable.
+const PRICE_OF_RULES: f64 = 0.25;
 /// Below this rate, to tell a slight loss from none would take too many runs.
 const WORTH_SIMPLIFYING: f64 = 0.8;
 /// If it fails this often by itself, the rules are needed only if they add that much.
@@ -147,7 +147,9 @@ impl<'a, T: Trials> Shrinker<'a, T> {
     /// Goes back to the plan `before` unless fresh runs beat its `rate` by `margin`. Returns the rate of the one kept.
     fn keep_if_confirmed(&mut self, before: Tested, rate: Rate, margin: f64) -> Result<Rate> {
         let confirmed = self.confirm(rate.runs)?;
-        if confirmed.runs >= rate.runs && confirmed.share() >= rate.share() + margin {
+        if confirmed.runs >= rate.runs
+            && confirmed.share() >= (rate.share() + margin).min(DEPENDABLE.max(rate.share()))
+        {
             return Ok(confirmed);
         }
         self.best = before;

@@ -20,12 +20,10 @@ use rustc_hash::FxHashMap;
 use super::Role;
 use super::callees::Callee;
 use super::golang::Table;
+use super::mangling::is_rust_thread_code;
 
 pub type Elf<'a> = ElfFile64<'a, object::LittleEndian>;
 
-/// Parts of mangled names. Rust links in the code that starts and ends threads, where C calls a library.
-const RUST_THREAD_CODE: [&str; 6] =
-    ["3std6thread", "std..thread", "3std3sys3pal", "3std3sys6thread", "thread_local", "thread_parking"];
 const LONGEST_INSTRUCTION: u64 = 15;
 /// How much of a function's start is read to tell what it is.
 const OPENING: u64 = 64;
@@ -159,8 +157,7 @@ impl Image {
 
     pub(super) fn is_runtime(&self, address: u64) -> bool {
         let code = self.thread_code.get_or_init(|| {
-            let is_listed =
-                |(.., name): &(u64, u64, &str)| RUST_THREAD_CODE.iter().any(|part| name.contains(part));
+            let is_listed = |(.., name): &(u64, u64, &str)| is_rust_thread_code(name);
             self.functions().into_iter().filter(is_listed).map(|(start, end, _)| start..end).collect()
         });
         let around = code.get(code.partition_point(|function| function.end <= address));

@@ -3,6 +3,7 @@
 mod callees;
 mod golang;
 mod image;
+mod mangling;
 mod places;
 mod registers;
 mod space;

@@ -8,6 +8,7 @@ use addr2line::Location;
 use object::{Object, ObjectSymbol, SymbolKind};
 
 use super::golang::Table;
+use super::mangling::demangle;
 use super::{Frame, Image, Role};
 
 /// Code from these folders is the language's, and says little of what the program was doing.
@@ -142,7 +143,8 @@ impl Image {
             .and_then(|dwarf| dwarf.find_frames(address).ok())
         {
             while let Ok(Some(frame)) = frames.next() {
-                let function = frame.function.and_then(|name| name.demangle().ok().map(Into::into));
+                let function =
+                    frame.function.and_then(|name| name.raw_name().ok().map(|name| demangle(&name)));
                 let line = frame.location.and_then(|at| Some((at.file?.to_owned(), at.line?)));
                 sources.push(Source { function, line });
             }
@@ -217,8 +219,4 @@ pub fn describe_wait(stack: &[Frame]) -> String {
         .map(|((image, address), source)| source.text().unwrap_or_else(|| image.name_of(*address)));
     let parts = [call.map(|call| format!(" in {call}")), place.map(|place| format!(" at {place}"))];
     parts.into_iter().flatten().collect()
-}
-
-fn demangle(name: &str) -> String {
-    addr2line::demangle_auto(name.into(), None).into_owned()
 }
