@@ -12,7 +12,7 @@ use orchestrator_core::words::count;
 use super::shrinker::{CONFIRMING, Trial, Trials};
 use crate::conduct::jobs_that_fit;
 use crate::replay::adapt;
-use crate::run::{Job, Outcome};
+use crate::run::{Job, Keeping, Outcome};
 use crate::trials::Runner;
 use crate::{Log, Observer, Scenario};
 
@@ -82,7 +82,10 @@ impl<'a> Lab<'a> {
 
     /// Leaves out runs that were cancelled or could not be judged.
     fn batch(&mut self, plan: &Plan, status: &str) -> Result<Vec<Outcome>> {
-        let job = Job { is_proven: true, ..Job::new(self.scenario.following(plan.clone()), plan.seed) };
+        // Recording shifts a run's timing a little, and a replay records.
+        let keeping = if status == CONFIRMING { Keeping::Brief } else { Keeping::Nothing };
+        let job =
+            Job { is_proven: true, keeping, ..Job::new(self.scenario.following(plan.clone()), plan.seed) };
         let mut outcomes: Vec<Outcome> = thread::scope(|scope| {
             let start = |_| scope.spawn(|| self.runner.perform(&job));
             let runs =

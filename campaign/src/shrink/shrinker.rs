@@ -7,7 +7,7 @@
 use anyhow::Result;
 use orchestrator_core::policy::Plan;
 use orchestrator_core::words::count;
-use orchestrator_core::{Report, Rule};
+use orchestrator_core::{Course, Report, Rule};
 
 use super::variants;
 use crate::Rate;
@@ -66,6 +66,8 @@ struct Tested {
     plan: Plan,
     rate: Rate,
     report: Report,
+    /// Of the last that did not.
+    passed: Course,
 }
 
 pub struct Shrinker<'a, T> {
@@ -183,6 +185,8 @@ impl<'a, T: Trials> Shrinker<'a, T> {
                 tested.rate.add(recurred);
                 if recurred {
                     tested.report = report;
+                } else {
+                    tested.passed = report.course;
                 }
             }
         }
@@ -312,6 +316,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
         let share = self.best.rate.share().clamp(0.05, 0.85);
         let rates = [share, (share * 3.0).min((3.0 + share) / 4.0)];
         let mut plans = variants::steadier(&self.best.plan, &self.best.report);
+        plans.extend(variants::stretched(&self.best.plan));
         for (index, rule) in self.best.plan.rules.iter().enumerate().take(FEW_RULES) {
             let fired = self.best.report.rules.get(index).map_or(rule, |fired| &fired.rule);
             let position = self.best.report.course.find(&fired.when).map(|beat| beat.position);
@@ -320,6 +325,7 @@ impl<'a, T: Trials> Shrinker<'a, T> {
             );
         }
         plans.extend(self.best.plan.leader.as_ref().map(|_| Plan { leader: None, ..self.best.plan.clone() }));
+        plans.extend(variants::with_race_settled(&self.best.plan, &self.best.report, &self.best.passed));
         plans.extend(self.trail.iter().rev().take(3).cloned());
         for plan in plans {
             if self.attempt(plan, rates)? {

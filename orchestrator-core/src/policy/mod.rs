@@ -29,7 +29,7 @@ pub use outages::{Cast, OutagePlanner};
 pub use planner::{Held, Planner};
 pub use races::RacePlanner;
 pub use random::{Delay, Random, Replayable};
-pub use scatter::{Scatter, Scatterer, Scattering};
+pub use scatter::{Scatter, Scatterer, Scattering, is_holdable};
 pub use sequels::Sequels;
 pub use shuffle::Shuffle;
 pub use strategy::{Strategy, Turns, Yields, orders};

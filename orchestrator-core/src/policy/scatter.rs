@@ -45,7 +45,7 @@ pub struct Scattering {
     span: Duration,
 }
 
-pub(super) fn is_holdable(op: Op) -> bool {
+pub fn is_holdable(op: Op) -> bool {
     matches!(op.layer(), Layer::Fs | Layer::Net) && !op.is_minor()
 }
 
