@@ -14,7 +14,8 @@ use orchestrator_core::{
 /// No more than the search itself asks a program to bear.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
 const LONGEST_OUTAGE: Duration = Duration::from_secs(6);
-const HOLD_BEFORE_CRASH: Duration = Duration::from_millis(100);
+/// Long enough for a reply to leave. The longer one can outlast a periodic flush, which hides the loss.
+const HOLDS_BEFORE_CRASH: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(100)];
 /// To wait for one of this many alike, such as heartbeats, would only be a way to tell the time.
 const ROUTINE: u64 = 64;
 const MOST_OVERTAKERS: usize = 31;
@@ -159,7 +160,7 @@ pub fn stronger(rule: &Rule, position: Option<u64>) -> Vec<Rule> {
         && rule.hold.is_none()
         && rule.when.op.is_some_and(|op| op.layer() == Layer::Fs)
     {
-        variants.push(Rule { hold: Some(Written(HOLD_BEFORE_CRASH)), ..rule.clone() });
+        variants.extend(HOLDS_BEFORE_CRASH.map(|hold| Rule { hold: Some(Written(hold)), ..rule.clone() }));
     }
     if let Some(nth) = rule.when.nth.map(NonZeroU64::get).filter(|_| rule.when.is_single()) {
         let first = nth.saturating_sub(WIDENING).max(1);
