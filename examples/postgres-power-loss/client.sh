@@ -2,7 +2,8 @@
 # client.sh setup | commit | check
 set -eu
 sql() {
-    psql --no-psqlrc --quiet --tuples-only --no-align --host db --username postgres --command "$1"
+    # A server that loses power closes no connection, so only a probe ends the wait for its answer.
+    psql --no-psqlrc --quiet --tuples-only --no-align --command "$1" "host=db user=postgres keepalives_idle=1"
 }
 
 case $1 in
