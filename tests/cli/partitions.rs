@@ -193,7 +193,7 @@ fn the_search_parts_the_servers_that_a_test_starts() {
         "test.sh",
         &format!("{THREE_SERVERS}for _ in 1 2 3 4 5 6; do copy 7002; done | grep -c OK | grep 6"),
     );
-    lab.sh("nmz run --faults partition --seed 1 -j 1 --runs 10 -- sh test.sh")
+    lab.sh("nmz run --faults partition --strategy outage --seed 1 -j 1 --runs 40 -- sh test.sh")
         .exits(1)
         .says("off from redis-server");
 }
