@@ -35,6 +35,8 @@ pub enum Action {
     Nothing,
     /// Puts the thread behind all others.
     Demote,
+    /// The function throws an exception of this class.
+    Raise(String),
 }
 
 impl Action {
@@ -48,6 +50,7 @@ impl Action {
             Self::Drop => Some(Fault::Drop),
             Self::Duplicate => Some(Fault::Duplicate),
             Self::Reset => Some(Fault::Reset),
+            Self::Raise(_) => Some(Fault::Exception),
             _ => None,
         }
     }
@@ -67,6 +70,7 @@ impl Action {
             Self::Schedule(policy) if policy.ranks() => matches!(op, Op::Exec | Op::Tick),
             Self::Schedule(_) => op == Op::Threads,
             Self::Demote => op.stops_thread(),
+            Self::Raise(_) => matches!(op, Op::Call | Op::Return),
             strike => strike.strikes(),
         }
     }
@@ -94,6 +98,7 @@ named_enum! {
         Pause = "pause",
         Kill = "kill",
         PowerLoss = "power-loss",
+        Exception = "exception",
     }
 }
 
@@ -145,4 +150,5 @@ pub enum Outcome {
     /// The threads of the process, and those that it starts, run strictly by priority.
     Rank(Ranking),
     Demote,
+    Raise(String),
 }

@@ -71,6 +71,8 @@ named_enum! {
         Tick = "tick",
         /// No thread can go on, except those that are held.
         Idle = "idle",
+        /// An interpreter is about to run a line.
+        Line = "line",
     }
 }
 
@@ -109,7 +111,7 @@ impl Op {
             | Statfs | Getxattr | Listxattr | Setxattr | Removexattr | Release | Sync => Layer::Fs,
             Connect | Accept | Send | Close | Reset => Layer::Net,
             Threads | Exec | Spawn | Start | Exit | Reach | Tick | Idle => Layer::Proc,
-            Call | Return => Layer::App,
+            Call | Return | Line => Layer::App,
             Log | End => Layer::Log,
         }
     }
@@ -192,8 +194,11 @@ pub enum Detail<'a> {
         threads: u16,
         millicores: u32,
     },
-    /// The function's name is the target.
-    Function,
+    /// The target is the function's name, or the line. `text` shows the arguments, the result or the exception.
+    Function {
+        thread: &'a str,
+        text: &'a str,
+    },
     Log {
         line: &'a str,
     },

@@ -31,7 +31,7 @@ pub enum Order {
         reason: String,
         event: Box<Trigger>,
     },
-    /// A file operation of this node is being failed, so the node may give up.
+    /// A file operation or a function of this node is being failed, so the node may give up.
     Excuse {
         node: String,
     },

@@ -85,9 +85,8 @@ impl Tally {
     pub(crate) fn count_outcome(&mut self, outcome: &Outcome) {
         match outcome {
             Outcome::Proceed | Outcome::ReportDone(_) => {}
-            Outcome::Fail(_) | Outcome::Short | Outcome::Drop | Outcome::Duplicate | Outcome::Reset => {
-                self.failed += 1
-            }
+            Outcome::Fail(_) | Outcome::Short | Outcome::Raise(_) => self.failed += 1,
+            Outcome::Drop | Outcome::Duplicate | Outcome::Reset => self.failed += 1,
             Outcome::Schedule(_) | Outcome::Rank(_) | Outcome::Demote => self.rescheduled += 1,
         }
     }
@@ -113,7 +112,7 @@ impl fmt::Display for Tally {
             (Layer::Fs, "file operation"),
             (Layer::Net, "packet"),
             (Layer::Proc, "thread event"),
-            (Layer::App, "call"),
+            (Layer::App, "function event"),
         ];
         let seen: Vec<String> = (nouns.into_iter().filter(|(layer, _)| self.events(*layer) > 0))
             .map(|(layer, noun)| count(self.events(layer), noun))

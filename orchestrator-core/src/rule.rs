@@ -132,14 +132,14 @@ impl Rule {
             (
                 self.triggers().any(|trigger| trigger.ops().next().is_none()),
                 "no event can match: `path` and `done` go with file operations, `to`, `port` and `protocol` \
-                 with packets, `caller` with those and threads, `log` with log lines, and `message` with those and sends",
+                 with packets, `caller` with those, threads and functions, `log` with log lines, and `message` with those and sends",
             ),
             (
                 !when.ops().any(|op| action.applies_to(op)),
-                "`do` does not fit `when`: `hold` takes file operations, packets and threads, `io-error` file \
-                 operations, `fail` those that can return its error, `short-write` writes, `drop`, \
-                 `duplicate` and `reset` packets, `demote` threads, and `schedule` op = \"threads\", or for \
-                 pct op = \"exec\" or \"tick\"",
+                "`do` does not fit `when`: `hold` takes file operations, packets, threads and functions, \
+                 `io-error` file operations, `fail` those that can return its error, `short-write` writes, `drop`, \
+                 `duplicate` and `reset` packets, `raise` calls and returns, `demote` threads, and `schedule` \
+                 op = \"threads\", or for pct op = \"exec\" or \"tick\"",
             ),
             (
                 when.alarm().is_some() && action.decides() && !strikes,

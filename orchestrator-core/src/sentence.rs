@@ -31,6 +31,7 @@ impl Display for Rule {
             (Action::Drop, _) => write!(f, "drop {when}"),
             (Action::Duplicate, _) => write!(f, "duplicate {when}"),
             (Action::Reset, _) => write!(f, "reset the connection at {when}"),
+            (Action::Raise(class), _) => write!(f, "raise {class} at {when}"),
             (Action::Demote, _) => write!(f, "put the thread behind all others at {when}"),
             (Action::Schedule(policy), _) => write!(f, "reschedule ({policy}) at {when}"),
             (Action::Shell(command), _) => write!(f, "run `{command}` at {when}"),
@@ -102,7 +103,7 @@ impl Display for Trigger {
             word => format!("{word} message"),
         };
         let noun = match self.op {
-            Some(Op::Reach) => "arrival",
+            Some(Op::Reach | Op::Line) => "arrival",
             Some(Op::Send) if message.is_some() => &described,
             Some(Op::Threads) => "thread scan",
             Some(Op::Log) => "log line",
@@ -111,7 +112,7 @@ impl Display for Trigger {
             None => "event",
         };
         let owner = self.node.as_ref().map_or("the".to_owned(), |node| format!("{node}'s"));
-        let is_thread = self.op.is_some_and(Op::stops_thread);
+        let is_thread = self.op.is_some_and(|op| op.stops_thread() || op.layer() == Layer::App);
         let mut sender = None;
         match self.occurrences().into_inner() {
             (1, u64::MAX) => {
@@ -124,7 +125,8 @@ impl Display for Trigger {
 
         let preposition = match self.op {
             Some(op) if op == Op::Write || op.layer() == Layer::Net => "to",
-            Some(Op::Reach) => "at",
+            Some(Op::Reach | Op::Line) => "at",
+            Some(Op::Return) => "from",
             Some(_) => "of",
             None => "on",
         };

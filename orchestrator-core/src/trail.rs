@@ -65,7 +65,7 @@ impl Fate {
     pub(crate) fn of(outcome: &Outcome) -> Option<Self> {
         match outcome {
             Outcome::Proceed | Outcome::ReportDone(_) => None,
-            Outcome::Fail(_) => Some(Self::Failed),
+            Outcome::Fail(_) | Outcome::Raise(_) => Some(Self::Failed),
             Outcome::Short => Some(Self::Short),
             Outcome::Drop => Some(Self::Dropped),
             Outcome::Duplicate => Some(Self::Duplicated),

@@ -148,8 +148,10 @@ impl Trigger {
                     && (self.port.is_none() || self.port == port)
             }
             Detail::Log { line } => self.log.as_ref().is_none_or(|pattern| pattern.is_match(line)),
-            Detail::Thread { name } => self.caller.as_ref().is_none_or(|glob| glob.matches(name)),
-            Detail::ThreadSet { .. } | Detail::Function | Detail::Done { .. } => true,
+            Detail::Thread { name } | Detail::Function { thread: name, .. } => {
+                self.caller.as_ref().is_none_or(|glob| glob.matches(name))
+            }
+            Detail::ThreadSet { .. } | Detail::Done { .. } => true,
             Detail::End => self.log.is_none(),
         }
     }
@@ -162,7 +164,9 @@ impl Trigger {
         ];
         // Most thread events occur only because a rule names them, and would shift the counts of other rules.
         self.op.map_or(!op.is_minor() && op.layer() != Layer::Proc, |named| named == op)
-            && (self.caller.is_none() || matches!(op.layer(), Layer::Fs | Layer::Net) || op.stops_thread())
+            && (self.caller.is_none()
+                || matches!(op.layer(), Layer::Fs | Layer::Net | Layer::App)
+                || op.stops_thread())
             && (self.message.is_none() || matches!(op, Op::Send | Op::Log))
             && !(self.done && op == Op::Sync)
             && demands.into_iter().flatten().all(|demand| demand == op.layer())

@@ -159,7 +159,7 @@ impl Scheduler {
         if let Some(ticket) = release.filter(|_| strike.is_some()) {
             return Decision::Held(ticket);
         }
-        if event.op.layer() == Layer::Fs && action.fault().is_some() {
+        if matches!(event.op.layer(), Layer::Fs | Layer::App) && action.fault().is_some() {
             self.orders.push_back(Order::Excuse { node: event.node.to_owned() });
         }
         let outcome = match (action, event.detail) {
@@ -189,6 +189,7 @@ impl Scheduler {
                 Outcome::Rank(Ranking { seed, is_wide: policy == ThreadPolicy::PctWide })
             }
             (Action::Demote, _) => Outcome::Demote,
+            (Action::Raise(class), _) => Outcome::Raise(class),
             (action, _) => {
                 if let Action::Shell(command) = action {
                     self.orders
