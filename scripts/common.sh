@@ -67,7 +67,18 @@ need_old_releases() {
     [ -d "$target/tools/pysyncobj-0.3.15" ] || pip3 install -q --target "$target/tools/pysyncobj-0.3.15" pysyncobj==0.3.15
 }
 
+need_java() {
+    need javac:default-jdk-headless /usr/share/java/byteman.jar:libbyteman-java
+}
+
+# compile_java_agent FOLDER
+compile_java_agent() {
+    javac --release 17 -Xlint:all -Werror -g:none -cp /usr/share/java/byteman.jar -d "$1" inspector-app/java/*.java
+}
+
 build_zoo() {
+    need_java
+    need /usr/bin/pytest-3:python3-pytest
     need make:make g++:g++ go:golang-go
     make --silent --jobs "$(nproc)" -C examples/zoo OUT="$target/zoo"
 }

@@ -73,8 +73,12 @@ fn at_most(value: f64, limit: f64) -> bool {
 fn release_lateness(hold: f64, holds: usize) -> Vec<f64> {
     let rule = Rule::new(Trigger::default(), Action::Hold(Duration::from_secs_f64(hold / 1e3)));
     let core = Local::start(Scheduler::new(1, Box::new(Dumb), vec![rule]), drop);
-    let event =
-        Event { node: "", op: Op::Call, target: "", detail: Detail::Function { thread: "", text: "" } };
+    let event = Event {
+        node: "",
+        op: Op::Call,
+        target: "",
+        detail: Detail::Function { thread: "", text: "", is_alone: false },
+    };
     let once = |_| {
         let ((tell, told), submitted) = (crossbeam_channel::bounded(1), Instant::now());
         core.submit(&event).then(move |_| tell.send(submitted.elapsed()).unwrap());

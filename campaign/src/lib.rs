@@ -4,6 +4,7 @@ mod agenda;
 mod conduct;
 pub mod control;
 mod extension;
+mod interleaving;
 mod loosen;
 mod memory;
 mod node;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use inspector_app::{Java, Python};
 use inspector_fs::Model;
 use orchestrator_core::duration::Written;
 use orchestrator_core::policy::{Allowed, Name, Plan};
@@ -15,7 +16,7 @@ use crate::oracle::{Expected, Vector};
 use crate::toml_file;
 
 /// A change to the keys that failure files hold raises it, and keeps older ones readable.
-const FORMAT: u32 = 5;
+const FORMAT: u32 = 6;
 const LONGEST_TITLE: usize = 80;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,7 +49,7 @@ pub struct Scenario {
     #[serde(skip)]
     pub is_built: bool,
     pub(crate) setup: Option<String>,
-    pub(crate) workload: CommandLine,
+    pub workload: CommandLine,
     pub check: Option<String>,
     /// A policy or a watcher. Relative to `folder`.
     pub script: Option<PathBuf>,
@@ -58,6 +59,8 @@ pub struct Scenario {
     /// What the commands of `expected_debugfs.txt` are about, in place of the data folder.
     pub(crate) disk_image: Option<PathBuf>,
     pub vector: Option<Vector>,
+    pub java: Option<Java>,
+    pub python: Option<Python>,
     /// Whichever of its siblings leads takes this node's part in the rules.
     pub leader: Option<Leader>,
     #[serde(default, rename = "node", skip_serializing_if = "Vec::is_empty")]
@@ -75,7 +78,7 @@ pub enum CommandLine {
 
 impl Scenario {
     pub const FILE_NAME: &str = "nmz.toml";
-    pub const LAYERS: [Layer; 3] = [Layer::Fs, Layer::Net, Layer::Proc];
+    pub const LAYERS: [Layer; 4] = [Layer::Fs, Layer::Net, Layer::Proc, Layer::App];
 
     /// One command and nothing else. `folder` must be absolute.
     pub fn bare(workload: CommandLine, folder: PathBuf) -> Self {
@@ -103,6 +106,8 @@ impl Scenario {
             expected: None,
             disk_image: None,
             vector: None,
+            java: None,
+            python: None,
             leader: None,
             nodes: Vec::new(),
             rules: Vec::new(),
@@ -193,6 +198,12 @@ impl Scenario {
     pub(crate) fn inspects(&self, layer: Layer) -> bool {
         self.only.as_ref().is_none_or(|only| only.contains(&layer))
             && !(layer == Layer::Net && self.host_network)
+            && (layer != Layer::App || self.java.is_some() || self.python.is_some())
+    }
+
+    /// Whether lines are pause points as they are by default, and nothing else is.
+    pub fn traces_python_unasked(&self) -> bool {
+        self.inspects(Layer::App) && self.java.is_none() && self.python == Some(Python::of_project())
     }
 
     pub(crate) fn allowed(&self) -> Allowed {

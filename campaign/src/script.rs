@@ -190,7 +190,7 @@ fn describe(event: &Event<'_>, moment: Moment<'_>) -> Map {
         }
         Detail::Log { line } => ("", 0, 0, "", "", 0, line.as_bytes()),
         Detail::Thread { name } => ("", 0, 0, name, "", 0, &[][..]),
-        Detail::Function { thread, text } => ("", 0, 0, thread, "", 0, text.as_bytes()),
+        Detail::Function { thread, text, .. } => ("", 0, 0, thread, "", 0, text.as_bytes()),
         _ => ("", 0, 0, "", "", 0, &[][..]),
     };
     let fields: [(&str, Dynamic); 16] = [

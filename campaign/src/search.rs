@@ -21,8 +21,8 @@ use crate::{Interrupt, Observer, Records, Scenario, Summary};
 const TIMEOUT_SLACK: Duration = Duration::from_secs(30);
 const TIMEOUT_FACTOR: u32 = 10;
 /// This many undisturbed failures in a row mean broken. Hangs are costly, so two of those do.
-const TRIES_UNDISTURBED: u64 = 5;
-const TRIES_HANGING: u64 = 2;
+const TRIES_UNDISTURBED: usize = 5;
+const TRIES_HANGING: usize = 2;
 /// A failure among parallel runs that share a folder gets this many tries to happen again alone.
 const TRIES_ALONE: usize = 3;
 /// Seeds stay exact in JSON, TOML and shell arithmetic.
@@ -100,29 +100,41 @@ pub fn search(
 
 impl Campaign<'_> {
     /// Runs undisturbed until a run passes, and returns that run.
-    fn baseline(&self) -> Result<Option<Outcome>> {
-        for tries in 1..=TRIES_UNDISTURBED {
-            let job = Job { teaches: true, ..self.next_job(Choice::Dumb, false).0 };
-            let outcome = self.runner.perform(&job);
-            self.ledger.lock().record(&job, false, &outcome)?;
-            match outcome.verdict {
-                Some(Verdict::Passed) => return Ok(Some(outcome)),
-                Some(Verdict::Failed(_)) if outcome.failing == Failing::Hung && tries >= TRIES_HANGING => {
-                    break;
-                }
-                Some(Verdict::Failed(_)) => {}
-                Some(Verdict::Error(_)) => return Ok(None),
-                None => {
-                    self.observer.notice(
-                        "stopped before an undisturbed run had passed",
-                        outcome.witness().map(Log::tail).as_ref(),
-                    );
-                    return Ok(None);
-                }
+    fn baseline(&mut self) -> Result<Option<Outcome>> {
+        let mut tries = self.try_undisturbed();
+        if tries.iter().all(|(_, outcome)| outcome.failed()) && self.scenario.traces_python_unasked() {
+            (self.scenario.python, self.agenda.get_mut().0) = (None, 0);
+            let traced = std::mem::replace(&mut tries, self.try_undisturbed());
+            if tries.iter().any(|(_, outcome)| outcome.verdict == Some(Verdict::Passed)) {
+                let text = "it fails every time while Python's lines are traced, and passes without that, so they \
+                            are left alone. Either it cannot bear a tracer, or slower lines expose a race";
+                let witness = traced.last().and_then(|(_, outcome)| outcome.witness());
+                self.observer.notice(text, witness.map(Log::tail).as_ref());
             }
         }
-        self.ledger.lock().summary.broken = true;
-        Ok(None)
+        tries.iter().try_for_each(|(job, outcome)| self.ledger.lock().record(job, false, outcome))?;
+        let Some((_, last)) = tries.pop() else { return Ok(None) };
+        if last.verdict.is_none() {
+            let witness = last.witness().map(Log::tail);
+            self.observer.notice("stopped before an undisturbed run had passed", witness.as_ref());
+        }
+        self.ledger.lock().summary.broken = last.failed();
+        Ok((last.verdict == Some(Verdict::Passed)).then_some(last))
+    }
+
+    /// Goes on until a run does not fail, or it is clear that all would.
+    fn try_undisturbed(&self) -> Vec<(Job, Outcome)> {
+        let mut tries = Vec::new();
+        loop {
+            let job = Job { teaches: true, ..self.next_job(Choice::Dumb, false).0 };
+            let outcome = self.runner.perform(&job);
+            let most = if outcome.failing == Failing::Hung { TRIES_HANGING } else { TRIES_UNDISTURBED };
+            let is_last = !outcome.failed() || tries.len() + 1 >= most;
+            tries.push((job, outcome));
+            if is_last {
+                return tries;
+            }
+        }
     }
 
     fn explore(&self, first: &Outcome) -> Result<()> {

@@ -12,12 +12,12 @@ use history::{CampaignId, RunId, Store, Verdict};
 use orchestrator_core::policy::{Choice, orders};
 use orchestrator_core::{Course, Layer, Rule, Tally};
 
-use crate::Scenario;
 use crate::control::Account;
 use crate::loosen::loosen;
 use crate::memory::Memory;
 use crate::run::{FAULTS_LOG, Job, Keeping, Log, Outcome};
 use crate::signature::lines_after_cause;
+use crate::{Scenario, interleaving};
 
 pub const FAILURE_FILE: &str = "failure.toml";
 const CAPTURE_FILE: &str = "packets.pcapng";
@@ -170,7 +170,12 @@ impl<'a> Ledger<'a> {
 
     fn failure_file(&self, job: &Job, outcome: &Outcome, reason: &str) -> Result<String> {
         let mut plan = outcome.plan(job.seed, 0);
-        if let Some(usual) = &self.usual {
+        // Among nodes, the order of functions follows from much else.
+        let trail =
+            outcome.trail.as_ref().filter(|_| job.scenario.is_bare() && job.origin != history::REPLAY);
+        if let Some(order) = trail.and_then(|trail| interleaving::as_rules(trail, &plan.rules)) {
+            plan.rules = order;
+        } else if let Some(usual) = &self.usual {
             loosen(&mut plan.rules, Some(&outcome.report.course), usual);
         }
         let mut scenario = job.scenario.following(plan);

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use inspector_app::Python;
 use orchestrator_core::{Blow, Fault, Glob, Layer, Names, Rule, Strike};
 use sandbox::MOST_HOSTS;
 
@@ -22,7 +23,9 @@ impl Scenario {
         ensure!(self.timeout() != Some(Duration::ZERO), "the timeout must be more than zero");
         ensure!(self.idle.is_none_or(|idle| !idle.0.is_zero()), "`idle` must be more than zero");
         if let Some(layer) = self.only.iter().flatten().find(|layer| !Self::LAYERS.contains(layer)) {
-            bail!("`only` names `{layer}`, which is not a layer to inspect; choose from fs, net and proc");
+            bail!(
+                "`only` names `{layer}`, which is not a layer to inspect; choose from fs, net, proc and app"
+            );
         }
         ensure!(
             self.is_bare() || !self.host_network,
@@ -72,6 +75,10 @@ impl Scenario {
                 "`leader` names `{}`, which is not one of several nodes made by `count`",
                 leader.node
             );
+        }
+        if self.inspects(Layer::App) {
+            self.java.iter().try_for_each(|java| java.validate(&self.folder)).context("`java`")?;
+            self.python.iter().try_for_each(Python::validate).context("`python`")?;
         }
         Script::load(self)?;
         Oracles::load(self)?;

@@ -24,6 +24,9 @@ pub trait Builder {
 
 impl Case {
     pub fn require_tools(&self) -> Result<()> {
+        if self.is_python() {
+            return Launcher::require("python3", "python3");
+        }
         let (has_vectors, is_cargo) = (has_vectors(&self.folder), self.is_cargo());
         let tools = [
             ("cmake", "cmake", !is_cargo),
@@ -34,6 +37,16 @@ impl Case {
         needed
             .try_for_each(|(program, package, _)| Launcher::require(program, package))
             .with_context(|| format!("cannot build {}", self.name))
+    }
+
+    /// Then there is nothing to build.
+    pub(crate) fn is_python(&self) -> bool {
+        let sources = self.folder.join(SOURCES);
+        let builds =
+            [sources.join("Cargo.toml"), sources.join("CMakeLists.txt"), self.folder.join("CMakeLists.txt")];
+        let mut files = WalkDir::new(sources).into_iter().flatten();
+        !builds.iter().any(|file| file.exists())
+            && files.any(|file| file.path().extension().is_some_and(|ending| ending == "py"))
     }
 
     fn is_cargo(&self) -> bool {

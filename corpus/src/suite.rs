@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use campaign::{CommandLine, Finding, Interrupt, Log, Observer, Options, Scenario, Summary};
 use history::Verdict;
+use inspector_app::Python;
 use orchestrator_core::words::count;
 use parking_lot::Mutex;
 
@@ -102,8 +103,9 @@ struct Suite<'a> {
 impl Suite<'_> {
     fn run(mut self) -> Vec<Test> {
         let case = self.case;
-        let program = has_vectors(&case.folder).then(|| self.build_program());
-        if program.is_some() && case.subjects.iter().all(|(kind, _)| *kind != Kind::Vector) {
+        let has_vectors = has_vectors(&case.folder);
+        let program = (has_vectors && !case.is_python()).then(|| self.build_program());
+        if has_vectors && case.subjects.iter().all(|(kind, _)| *kind != Kind::Vector) {
             self.record(VECTORS, Instant::now(), Test::new(Status::Error, "it holds no *.json"));
         }
         for (kind, path) in &case.subjects {
@@ -114,9 +116,9 @@ impl Suite<'_> {
                         return Ok(Test::new(Status::Skipped, Test::STOPPED));
                     }
                     (_, Some(None)) => return Ok(Test::new(Status::Skipped, UNBUILT)),
-                    (Kind::Vector, Some(Some(program))) => match VectorFile::read(path)? {
+                    (Kind::Vector, program) => match VectorFile::read(path)? {
                         Err(reason) => return Ok(Test::new(Status::Skipped, reason)),
-                        Ok(file) => self.scenario_of(file, path, program),
+                        Ok(file) => self.scenario_of(file, path, program.clone().flatten())?,
                     },
                     _ => case.load(path)?,
                 };
@@ -164,18 +166,25 @@ impl Suite<'_> {
         has_succeeded
     }
 
-    fn scenario_of(&self, mut file: VectorFile, path: &Path, program: &Path) -> Scenario {
+    fn scenario_of(&self, mut file: VectorFile, path: &Path, program: Option<PathBuf>) -> Result<Scenario> {
+        let folder = &self.case.folder;
+        let mut scenario = Scenario::bare(CommandLine::Shell(Python::CALLER.to_owned()), folder.clone());
+        scenario.set_timeout(VECTOR_TIMEOUT);
+        let Some(program) = program.filter(|_| self.case.is_library() || !file.calls_python()) else {
+            let (vector, python) = file.into_python_call().with_context(|| path.display().to_string())?;
+            (scenario.vector, scenario.python) = (Some(vector), Some(python));
+            return Ok(scenario);
+        };
         // Relative, so that a failure file can be committed.
-        let program = Path::new(".").join(program.strip_prefix(&self.case.folder).unwrap_or(program));
+        let program = Path::new(".").join(program.strip_prefix(folder).unwrap_or(&program));
         let arguments = match self.case.is_library() {
             true => vec!["lib".to_owned(), "-c".to_owned(), path.display().to_string()],
             false => file.argv.take().unwrap_or_default(),
         };
-        let words = [program.display().to_string()].into_iter().chain(arguments).collect();
-        let mut scenario = Scenario::bare(CommandLine::Arguments(words), self.case.folder.clone());
+        scenario.workload =
+            CommandLine::Arguments([program.display().to_string()].into_iter().chain(arguments).collect());
         scenario.vector = Some(file.into_vector());
-        scenario.set_timeout(VECTOR_TIMEOUT);
-        scenario
+        Ok(scenario)
     }
 
     fn campaign(&self, scenario: &Scenario, kind: Kind) -> Result<Test> {

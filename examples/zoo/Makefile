@@ -39,7 +39,7 @@ BUILD_RUST = MAKEFLAGS= $(RUSTC) --edition 2024 -D warnings $($*.flags) -o $@ $<
 BUILD_GO = CGO_ENABLED=0 $(GO) build $($*.flags) -o $@
 
 .PHONY: all lint
-all: $(PROGRAMS:%=$(OUT)/%) $(PROGRAMS:%=$(OUT)/%-fixed)
+all: $(PROGRAMS:%=$(OUT)/%) $(PROGRAMS:%=$(OUT)/%-fixed) $(OUT)/Sessions.class
 
 lint:
 	rustfmt --edition 2024 --check *.rs
@@ -71,6 +71,9 @@ $(OUT)/%: %.go Makefile | $(OUT)
 $(OUT)/%-fixed: %.go Makefile | $(OUT)
 	$(BUILD_GO) -ldflags='$($*.link) -X main.fixed=yes' $<
 	@touch $@
+
+$(OUT)/Sessions.class: sessions.java Makefile | $(OUT)
+	javac -Xlint:all -Werror -d $(OUT) $<
 
 $(OUT)/libintern.so: libintern.c Makefile | $(OUT)
 	$(BUILD_C)

@@ -6,7 +6,7 @@ mod record;
 pub mod report;
 mod store;
 
-pub use comparison::Clue;
+pub use comparison::{Clue, Comparison, Suspect};
 pub use reading::{Entry, Filter};
 pub use record::{Campaign, REPLAY, Run, Verdict};
 pub use store::{CampaignId, RunId, Store};

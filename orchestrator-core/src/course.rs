@@ -70,6 +70,21 @@ impl Course {
         &self.kinds[beat.kind]
     }
 
+    /// The events of functions and lines, and then all others.
+    pub fn split_off_functions(&self) -> [Self; 2] {
+        let mut parts = [Self::default(), Self::default()];
+        let places = Vec::from_iter(self.kinds.iter().map(|kind| {
+            let part = usize::from(kind.class.op.layer() != Layer::App);
+            parts[part].kinds.push(kind.clone());
+            (part, parts[part].kinds.len() - 1)
+        }));
+        for beat in &self.beats {
+            let (part, kind) = places[beat.kind];
+            parts[part].beats.push(Beat { kind, ..*beat });
+        }
+        parts
+    }
+
     /// For each kind, whether its message says something. Where a class has many sizes, a new one does not.
     pub(crate) fn telling(&self) -> Vec<bool> {
         let is_size =

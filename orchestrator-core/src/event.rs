@@ -198,6 +198,8 @@ pub enum Detail<'a> {
     Function {
         thread: &'a str,
         text: &'a str,
+        /// It is a line, and its process has no other thread.
+        is_alone: bool,
     },
     Log {
         line: &'a str,
@@ -213,6 +215,11 @@ pub enum Detail<'a> {
 }
 
 impl Event<'_> {
+    /// Nothing could overtake such a line, so only rules act on it.
+    pub fn is_alone(&self) -> bool {
+        matches!(self.detail, Detail::Function { is_alone: true, .. })
+    }
+
     pub(crate) fn class(&self, boot: bool) -> Class {
         Class { boot, node: self.node.to_owned(), op: self.op, target: self.target.to_owned() }
     }

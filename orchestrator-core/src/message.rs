@@ -10,13 +10,15 @@ use crate::{Detail, Event, Op};
 pub const OPENING: usize = 64;
 /// Ends the message of a packet that is no text.
 pub(crate) const BYTES: &str = " bytes";
+/// The message of a line that runs while its process has other threads.
+pub(crate) const CONCURRENT: &str = "concurrent";
 /// The keys with which JSON commonly says what a message is.
 const TELLING_KEYS: [&str; 9] = ["type", "method", "op", "cmd", "command", "action", "kind", "event", "msg"];
 const LOG_WORDS: usize = 8;
 const LOG_OPENING: usize = 300;
 
 /// Fills `message` with the first word of a packet of text or the type of one in JSON, the size of any other packet, or the first words
-/// of a log line. Other events have none.
+/// of a log line, or with [`CONCURRENT`]. Other events have none.
 pub(crate) fn read(event: &Event<'_>, message: &mut String) {
     message.clear();
     match event.detail {
@@ -36,6 +38,7 @@ pub(crate) fn read(event: &Event<'_>, message: &mut String) {
         Detail::Log { line } => {
             join(words(&line.as_bytes()[..line.len().min(LOG_OPENING)]).take(LOG_WORDS), message);
         }
+        Detail::Function { is_alone: false, .. } if event.op == Op::Line => message.push_str(CONCURRENT),
         _ => {}
     }
 }

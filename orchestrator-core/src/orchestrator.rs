@@ -21,7 +21,7 @@ pub trait Orchestrator: Send + Sync {
         BTreeSet::new()
     }
 
-    /// Whether a rule still waits for such an event in this phase of the run.
+    /// Whether a rule still waits for such an event in this phase of the run, or for a function's in any.
     fn awaits(&self, _event: &Event<'_>) -> bool {
         true
     }

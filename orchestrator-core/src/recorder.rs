@@ -101,7 +101,7 @@ impl Recorder {
             }
             Detail::Log { line } => step.text = start(line),
             Detail::Thread { name } => step.actor = self.name(name, 0),
-            Detail::Function { thread, text } => {
+            Detail::Function { thread, text, .. } => {
                 (step.actor, step.text) = (self.name(thread, 0), start(text))
             }
             _ => {}

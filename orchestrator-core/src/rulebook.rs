@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::event::class_hash;
 use crate::holds::Holds;
-use crate::{Action, Class, Event, Fired, Key, Moment, Op, Rule, Ticket, Trigger};
+use crate::{Action, Class, Event, Fired, Key, Moment, Op, Rule, Ticket, Trigger, message};
 
 /// One trigger of one rule.
 #[derive(Clone, Copy)]
@@ -86,8 +86,9 @@ impl Rulebook {
         for (index, rule) in rules.iter().enumerate() {
             for part in [Part::When, Part::Until, Part::WhileHeld] {
                 let (Some(trigger), watch) = (part.of(rule), Watch { rule: index, part }) else { continue };
-                // Only a watch tells when it has had its last event, and then a place need cost no more.
-                let key = trigger.key().filter(|_| part == Part::When && trigger.place().is_none());
+                // Only a watch tells when it has had its last event, and then a place or a function need cost no more.
+                let is_costly = trigger.place().is_some() || trigger.is_about_functions();
+                let key = trigger.key().filter(|_| part == Part::When && !is_costly);
                 match (key, trigger.alarm()) {
                     (Some(key), _) => by_key.entry(key).or_default().push(index),
                     (_, Some(time)) => alarms.push((time, watch)),
@@ -152,10 +153,14 @@ impl Rulebook {
 
     /// Whether a trigger could still select such an event.
     pub fn awaits(&self, class: &Class, event: &Event<'_>) -> bool {
+        let mut message = String::new();
+        message::read(event, &mut message);
         self.watches_for(class).into_iter().any(|watch| {
             let matched = self.entries[watch.rule].matched[watch.part as usize];
             self.trigger(watch).is_some_and(|trigger| {
-                matched < *trigger.occurrences().end() && trigger.matches_detail(event)
+                matched < *trigger.occurrences().end()
+                    && trigger.matches_detail(event)
+                    && trigger.matches_message(&message)
             })
         })
     }
@@ -245,6 +250,12 @@ impl Rulebook {
     pub fn waits_in_vain(&self, index: usize) -> bool {
         let Entry { rule, matched, .. } = &self.entries[index];
         rule.until.as_ref().is_some_and(|until| matched[Part::Until as usize] >= *until.occurrences().end())
+    }
+
+    /// The rule's event has come after that of its `until`, with no need of a hold.
+    pub fn note_in_order(&mut self, index: usize, now: Duration) {
+        self.entries[index].was_awaited = true;
+        self.fire(index, now);
     }
 
     pub fn fire(&mut self, index: usize, now: Duration) -> &Rule {

@@ -103,6 +103,7 @@ impl Display for Trigger {
             word => format!("{word} message"),
         };
         let noun = match self.op {
+            Some(Op::Line) if message.is_some() => "concurrent arrival",
             Some(Op::Reach | Op::Line) => "arrival",
             Some(Op::Send) if message.is_some() => &described,
             Some(Op::Threads) => "thread scan",
@@ -142,7 +143,7 @@ impl Display for Trigger {
             ("on port", self.port.map(|port| port.to_string())),
             ("over", self.protocol.map(|protocol| protocol.name().to_uppercase())),
             ("matching", self.log.as_ref().map(|log| format!("/{}/", log.as_str()))),
-            ("saying", message.filter(|_| self.op != Some(Op::Send))),
+            ("saying", message.filter(|_| !matches!(self.op, Some(Op::Send | Op::Line)))),
             ("during", self.boot.then(|| phase.to_owned())),
             ("after", self.after.map(|after| brief(after.0))),
             (

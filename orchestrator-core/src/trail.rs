@@ -17,6 +17,9 @@ pub struct Trail {
     pub steps: Vec<Step>,
     pub left_out: u64,
     pub bands: Vec<Band>,
+    /// The chosen lines and functions that ran, in the order in which they first did.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub covered: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -81,6 +81,10 @@ impl Trigger {
         self.target.as_deref().filter(|_| self.op == Some(Op::Reach))
     }
 
+    pub fn is_about_functions(&self) -> bool {
+        self.op.is_some_and(|op| op.layer() == Layer::App)
+    }
+
     /// The one event that this trigger names in full, if it does.
     pub(crate) fn key(&self) -> Option<Key> {
         let (node, target) = (self.node.as_ref()?.literal()?, self.target.clone()?);
@@ -162,12 +166,12 @@ impl Trigger {
             (self.to.is_some() || self.port.is_some() || self.protocol.is_some()).then_some(Layer::Net),
             self.log.is_some().then_some(Layer::Log),
         ];
-        // Most thread events occur only because a rule names them, and would shift the counts of other rules.
-        self.op.map_or(!op.is_minor() && op.layer() != Layer::Proc, |named| named == op)
+        // Most thread events and lines occur only because a rule names them, and would shift the counts of other rules.
+        self.op.map_or(!op.is_minor() && op.layer() != Layer::Proc && op != Op::Line, |named| named == op)
             && (self.caller.is_none()
                 || matches!(op.layer(), Layer::Fs | Layer::Net | Layer::App)
                 || op.stops_thread())
-            && (self.message.is_none() || matches!(op, Op::Send | Op::Log))
+            && (self.message.is_none() || matches!(op, Op::Send | Op::Log | Op::Line))
             && !(self.done && op == Op::Sync)
             && demands.into_iter().flatten().all(|demand| demand == op.layer())
     }

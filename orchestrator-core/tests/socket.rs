@@ -32,7 +32,7 @@ fn call(orchestrator: &dyn Orchestrator, function: &str) -> Receiver<Outcome> {
         node: "app",
         op: Op::Call,
         target: function,
-        detail: Detail::Function { thread: "", text: "" },
+        detail: Detail::Function { thread: "", text: "", is_alone: false },
     };
     orchestrator.submit(&event).then(move |outcome| drop(answer.send(outcome)));
     answered

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use campaign::{CommandLine, Options, Records, Scenario};
 use clap::Args;
+use inspector_app::Python;
 use inspector_fs::Model;
 use orchestrator_core::policy::{Choice, Name, Strategy};
 use orchestrator_core::{Fault, Layer, duration};
@@ -69,6 +70,15 @@ pub struct Run {
     /// Uses the machine's network, whose packets are then not inspected
     #[arg(long)]
     host_network: bool,
+    /// Makes events of the Java methods that match, such as com.example.Stock.*
+    #[arg(long, value_name = "PATTERN")]
+    java: Vec<String>,
+    /// Makes events of the Python functions that match, such as shop.Stock.*
+    #[arg(long, value_name = "PATTERN")]
+    python: Vec<String>,
+    /// Makes events of the lines of these Python modules, or with a / of these files [default: ./ for python or pytest]
+    #[arg(long, value_name = "PATTERN")]
+    python_lines: Vec<String>,
     /// A Rhai script with a policy or a watcher of your own
     #[arg(long, value_name = "FILE")]
     script: Option<PathBuf>,
@@ -84,6 +94,7 @@ pub struct Run {
 pub fn run(arguments: Run) -> Result<u8> {
     Invoker::adopt_for_files()?;
     let here = std::env::current_dir().context("the working directory is gone")?;
+    let is_python = arguments.command.first().is_some_and(|program| Python::is_interpreter(program));
     let mut scenario = match &arguments.scenario {
         Some(path) => load(path)?,
         None => Scenario::bare(CommandLine::Arguments(arguments.command), here.clone()),
@@ -97,6 +108,16 @@ pub fn run(arguments: Run) -> Result<u8> {
     let anchored = |path: PathBuf| if elsewhere { here.join(path) } else { path };
     scenario.dirs.extend(arguments.dirs.into_iter().map(anchored));
     scenario.script = arguments.script.map(anchored).or(scenario.script);
+    if !arguments.java.is_empty() {
+        scenario.java.get_or_insert_default().methods.extend(arguments.java);
+    }
+    if !arguments.python.is_empty() || !arguments.python_lines.is_empty() {
+        let python = scenario.python.get_or_insert_default();
+        python.functions.extend(arguments.python);
+        python.lines.extend(arguments.python_lines);
+    } else if is_python {
+        scenario.python = Some(Python::of_project());
+    }
     if let Some(timeout) = arguments.timeout {
         scenario.set_timeout(timeout);
     }
@@ -129,6 +150,12 @@ pub fn usual_options(scenario: &Scenario, chosen: &PolicyOptions, records: Recor
     ensure!(
         chosen.fault_rate.is_none() || scenario.faults.iter().any(|fault| fault.is_per_event()),
         "--fault-rate needs faults to inject; add --faults drop,io-error"
+    );
+    ensure!(
+        !scenario.faults.contains(&Fault::Exception)
+            || scenario.script.is_some()
+            || scenario.rules.iter().any(|rule| rule.action.fault() == Some(Fault::Exception)),
+        "nmz cannot know what a function may throw, so the fault `exception` needs a rule with do = {{ raise = \"CLASS\" }}"
     );
     let has_custom = scenario.has_custom_policy()?;
     let policy = chosen.choice(scenario.policy.or(has_custom.then_some(Name::Custom)))?;

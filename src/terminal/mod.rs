@@ -212,6 +212,12 @@ fn describe_broken(text: &mut String, summary: &Summary, scenario: &Scenario) ->
     if let Some(log) = &last.witness {
         writeln!(text, "{}  logs: {}", quote(log), last.folder.display())?;
     }
+    if scenario.layers().any(|layer| layer == Layer::App) && !scenario.traces_python_unasked() {
+        writeln!(
+            text,
+            "Its functions were watched, which slows them. --only fs,net,proc shows if it passes without."
+        )?;
+    }
     if scenario.is_bare() && !scenario.host_network {
         writeln!(
             text,
@@ -228,6 +234,16 @@ fn describe_silence(text: &mut String, summary: &Summary, scenario: &Scenario) -
             (Layer::Fs, false) => "only each node's $NMZ_DATA is inspected",
             (Layer::Net, true) => "nothing was sent over loopback",
             (Layer::Net, false) => "only packets between hosts are inspected",
+            (Layer::App, _) if scenario.java.is_some() => {
+                "no chosen method ran in start-up or the workload, or the command replaces JAVA_TOOL_OPTIONS"
+            }
+            (Layer::App, _) if scenario.traces_python_unasked() => {
+                "no line below this folder was seen to run beside another thread"
+            }
+            (Layer::App, _) => {
+                "no chosen function ran, and no chosen line beside another thread. It takes Python 3.11, no -E, -I or -S, \
+                 and a command that keeps what PYTHONPATH holds"
+            }
             _ => "the program ended before its threads were scanned",
         };
         writeln!(text, "no {layer} events: {why}")?;
@@ -278,7 +294,7 @@ pub fn json(summary: &Summary, seed: u64) -> Value {
         "seconds": summary.elapsed.as_secs_f64(),
         "cpu_seconds": summary.cpu.as_secs_f64(),
         "seed": seed,
-        "events": {"fs": events(Layer::Fs), "net": events(Layer::Net), "proc": events(Layer::Proc)},
+        "events": {"fs": events(Layer::Fs), "net": events(Layer::Net), "proc": events(Layer::Proc), "app": events(Layer::App)},
         "failures": summary.failures.iter().map(failure).collect::<Value>(),
         "error_runs": summary.errors.iter().map(finding).collect::<Value>(),
     })

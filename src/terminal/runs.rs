@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use campaign::{FAILURE_FILE, Log};
-use history::{Clue, Entry, Store};
+use history::{Clue, Comparison, Entry, Store, Suspect};
 use orchestrator_core::duration::brief;
 use orchestrator_core::words::count;
 use orchestrator_core::{Fired, Op, Step, Trail};
@@ -16,6 +16,10 @@ use super::{command, harmless, quote};
 
 const SHOWN_RULES: usize = 50;
 const FEW_FAILURES: usize = 3;
+
+fn shares([a, failed]: [usize; 2], [b, passed]: [usize; 2]) -> String {
+    format!("{a} of {failed} failed runs, {b} of {passed} passed")
+}
 
 fn length(entry: &Entry) -> String {
     brief(Duration::from_secs_f64(entry.seconds))
@@ -54,7 +58,7 @@ pub struct Portrait<'a> {
     entry: Entry,
     rules: Vec<Fired>,
     log: Option<Log>,
-    clues: Vec<Clue>,
+    comparison: Comparison,
     folder: PathBuf,
     trail: &'a Trail,
 }
@@ -64,9 +68,9 @@ impl<'a> Portrait<'a> {
         let name = entry.witness.clone().unwrap_or_else(|| "workload".to_owned());
         let log =
             Some(Log { text: store.log(entry.run, &name), name }.tail()).filter(|log| !log.text.is_empty());
-        let (rules, clues, folder) =
-            (store.rules(entry.run)?, store.clues(&entry, trail)?, store.folder_of(entry.run));
-        Ok(Self { entry, rules, log, clues, folder, trail })
+        let (rules, comparison, folder) =
+            (store.rules(entry.run)?, store.compare(&entry, trail)?, store.folder_of(entry.run));
+        Ok(Self { entry, rules, log, comparison, folder, trail })
     }
 
     fn failure_file(&self) -> Option<PathBuf> {
@@ -95,6 +99,7 @@ impl<'a> Portrait<'a> {
             writeln!(out, "    and {} more", rules.len() - SHOWN_RULES)?;
         }
         write!(out, "{}", self.log.as_ref().map(quote).unwrap_or_default())?;
+        self.write_suspects(out)?;
         self.write_clues(out)?;
         if let Some(file) = self.failure_file() {
             writeln!(out, "  logs:   {}\n  replay: {}", self.folder.display(), command("replay", &file))?;
@@ -112,17 +117,24 @@ impl<'a> Portrait<'a> {
         }
     }
 
+    fn write_suspects(&self, out: &mut dyn Write) -> io::Result<()> {
+        if !self.comparison.suspects.is_empty() {
+            writeln!(out, "  code that goes with it:")?;
+        }
+        self.comparison.suspects.iter().try_for_each(|Suspect { code, failed, passed }| {
+            writeln!(out, "    {}: {}", harmless(code), shares(*failed, *passed))
+        })
+    }
+
     fn write_clues(&self, out: &mut dyn Write) -> io::Result<()> {
-        let Some(best) = self.clues.first() else { return Ok(()) };
+        let Some(best) = self.comparison.orders.first() else { return Ok(()) };
         let caveat =
             if best.failed[1] < FEW_FAILURES { ", perhaps by chance with so few failures" } else { "" };
         writeln!(out, "  orders that go with it{caveat}:")?;
-        self.clues.iter().try_for_each(
-            |Clue { first, second, failed: [a, failed], passed: [b, passed], .. }| {
-                let order = harmless(&format!("{first} before {second}"));
-                writeln!(out, "    {order}: {a} of {failed} failed runs, {b} of {passed} passed")
-            },
-        )
+        self.comparison.orders.iter().try_for_each(|Clue { first, second, failed, passed, .. }| {
+            let order = harmless(&format!("{first} before {second}"));
+            writeln!(out, "    {order}: {}", shares(*failed, *passed))
+        })
     }
 
     fn write_step(&self, out: &mut dyn Write, step: &Step) -> io::Result<()> {
@@ -148,7 +160,9 @@ impl<'a> Portrait<'a> {
         let mut object = json!(self.entry);
         object["rules"] = self.rules.iter().map(|fired| fired.rule.to_string()).collect();
         object["log"] = json!(self.log);
-        object["orders"] = json!(self.clues);
+        object["orders"] = json!(self.comparison.orders);
+        object["suspects"] = json!(self.comparison.suspects);
+        object["covered"] = json!(trail.covered);
         object["file"] = json!(self.failure_file().map(|file| file.display().to_string()));
         let fault = |band: &orchestrator_core::Band| json!({"from": trail.seconds(band.from), "to": band.to.map(|to| trail.seconds(to)), "nodes": band.nodes, "text": band.text});
         object["faults"] = trail.bands.iter().map(fault).collect();

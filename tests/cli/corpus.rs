@@ -20,7 +20,7 @@ fn the_example_corpus_passes() {
     let lab = Lab::new();
     lab.sh("cp -r $EXAMPLES/corpus . && nmz test corpus --runs 6 -x out.xml")
         .succeeds()
-        .says("of 7 cases")
+        .says("of 8 cases")
         .says("0 failed, 0 errors, 1 skipped");
     assert_eq!(xpath(&lab, "string(//testcase[@name='overflow']/skipped/@message)"), "signed overflow");
     assert_eq!(xpath(&lab, "count(//testsuite[@name='clamp_lib']/testcase)"), "4");

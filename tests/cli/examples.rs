@@ -38,3 +38,10 @@ fn zookeeper_and_jetstream_lose_no_write_to_a_partition() {
         run("--runs 2", example).succeeds().says("partitioned 1");
     }
 }
+
+#[test]
+fn zookeeper_elects_a_leader_with_its_election_methods_held() {
+    let ended =
+        run("--runs 2 --strategy functions", "zookeeper/election.toml").succeeds().says("function events");
+    assert!(!ended.out.contains("never fired"), "{}", ended.out);
+}

@@ -12,6 +12,7 @@ mod etcd;
 mod examples;
 mod extensions;
 mod files;
+mod functions;
 mod history;
 mod live;
 mod oracles;

@@ -17,9 +17,12 @@ use crate::{Options, Scenario};
 /// How many of the runs with a fault have holds as well. An outage needs the workload to keep its pace.
 const MIXED_CHANCE: f64 = 0.7;
 const MIXED_OUTAGE_CHANCE: f64 = 0.2;
+/// How many of the runs for functions have a few long holds, and not many short ones.
+const AIMED_CHANCE: f64 = 0.25;
 /// While an event is held before a crash, other threads can promise what the crash then loses.
 const HOLD_CHANCE: f64 = 0.8;
-const HOLD_BEFORE_CRASH: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(100)];
+/// Long enough for a reply to leave. The longer one can outlast a periodic flush, which hides the loss.
+pub const HOLD_BEFORE_CRASH: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(100)];
 
 pub struct Auto {
     strategies: Vec<Strategy>,
@@ -28,6 +31,9 @@ pub struct Auto {
     reruns: Vec<Plan>,
     timing: Planner,
     scatterer: Scatterer,
+    /// The same two for functions and lines, which are so many that they would crowd out the rest.
+    function_timing: Planner,
+    function_scatterer: Scatterer,
     races: RacePlanner,
     faults: FaultPlanner,
     outages: OutagePlanner,
@@ -59,12 +65,15 @@ impl Auto {
         faults.postpone(|fault| memory.has_tried(fault));
         memory.yields.observe(None, course, first.cpu);
         let [shortest, longest] = HOLD_BEFORE_CRASH;
+        let [of_functions, of_others] = &course.split_off_functions();
         let auto = Self {
             strategies: strategies.to_owned(),
             turns: Turns::default(),
             reruns: memory.failures.iter().map(|(_, plan)| plan.clone()).collect(),
-            timing: Planner::new(course, &first.hasty, first.length, allowed.clone(), &memory.held),
-            scatterer: Scatterer::new(course, first.length, &allowed.victims),
+            timing: Planner::new(of_others, &first.hasty, first.length, allowed.clone(), &memory.held),
+            scatterer: Scatterer::new(of_others, first.length, &allowed.victims),
+            function_timing: Planner::new(of_functions, &[], first.length, allowed.clone(), &memory.held),
+            function_scatterer: Scatterer::new(of_functions, first.length, &allowed.victims),
             races: RacePlanner::new(classes, &first.programs, first.length, None),
             faults,
             sequels: Sequels::new(course, allowed),
@@ -113,6 +122,7 @@ impl Auto {
         let shares = [
             (Strategy::Reply, disk, self.timing.can_crash_at_replies()),
             (Strategy::Disk, disk, self.faults.has_work()),
+            (Strategy::Functions, 6.0, self.function_timing.can_hold()),
             (Strategy::Scatter, 3.0, self.timing.can_hold()),
             (Strategy::Outage, outage, self.outages.kinds() > 0),
             (Strategy::Packets, 1.0, self.timing.can_fault_packets()),
@@ -150,6 +160,8 @@ impl Planning for Auto {
         match strategy {
             Strategy::Scatter => *policy = Choice::Scatter(self.scatterer.propose()),
             Strategy::Hold => plan.rules = self.timing.holds(dice),
+            Strategy::Functions if dice.chance(AIMED_CHANCE) => plan.rules = self.function_timing.holds(dice),
+            Strategy::Functions => *policy = Choice::Scatter(self.function_scatterer.propose()),
             Strategy::Threads if self.can_only_nice => *policy = Choice::Threads(ThreadPolicy::Mild),
             Strategy::Threads => *plan = self.races.propose(plan.seed),
             Strategy::Disk => faults.extend(self.disk_fault(dice, memory)),
@@ -179,6 +191,9 @@ impl Planning for Auto {
             (Some(Strategy::Scatter), Choice::Scatter(scattering)) => {
                 self.scatterer.observe(scattering, decisions.len(), outcome.length)
             }
+            (Some(Strategy::Functions), Choice::Scatter(scattering)) => {
+                self.function_scatterer.observe(scattering, decisions.len(), outcome.length)
+            }
             _ => {}
         }
         memory.yields.observe(made.strategy, course, outcome.cpu);
@@ -198,5 +213,6 @@ impl Planning for Auto {
 
     fn bequeath(&self, memory: &mut Memory) {
         memory.held = self.timing.held();
+        memory.held.extend(self.function_timing.held());
     }
 }

@@ -8,6 +8,7 @@ use orchestrator_core::policy::{Cast, Choice, OutagePlanner, Plan, Strategy};
 use orchestrator_core::{Op, Rule, Trigger};
 
 use self::auto::Auto;
+pub use self::auto::HOLD_BEFORE_CRASH;
 use self::unaimed::Unaimed;
 use crate::memory::Memory;
 use crate::run::{Job, Outcome};
@@ -79,7 +80,10 @@ impl Agenda {
         self.planner.iter_mut().for_each(|planner| planner.plan(&mut next, &mut self.memory));
         (job.policy, job.seed, job.study) = (next.policy, next.plan.seed, next.plan.study);
         job.origin = next.strategy.map_or(campaign_policy.name(), Strategy::name).to_owned();
-        if matches!(next.policy, Choice::Scatter(_)) && next.strategy != Some(Strategy::Scatter) {
+        if matches!(next.policy, Choice::Scatter(_))
+            && !next.faults.is_empty()
+            && next.strategy != Some(Strategy::Scatter)
+        {
             job.origin += "+scatter";
         }
 

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::leftovers::{Inquiry, Look};
 pub(crate) use self::patterns::Patterns;
 use self::patterns::numbered_lines;
+pub(crate) use self::vector::Called;
 pub use self::vector::{Stream, Vector};
 use crate::{Scenario, toml_file};
 

@@ -20,6 +20,18 @@ pub struct Vector {
     pub rc: i32,
     pub stdout: Stream,
     pub stderr: Stream,
+    /// The Python function to call and what must come of it, as JSON, since TOML has no null.
+    pub call: Option<String>,
+}
+
+/// What the caller of a Python function leaves.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Called {
+    /// The function could not be found.
+    pub error: Option<String>,
+    pub flaws: Vec<String>,
+    pub state: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

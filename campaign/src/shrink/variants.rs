@@ -11,11 +11,11 @@ use orchestrator_core::{
     Action, Beat, Course, Keep, Kind, Layer, Leader, Op, Report, Rule, Seen, ThreadPolicy, Trigger,
 };
 
+use crate::agenda::HOLD_BEFORE_CRASH;
+
 /// No more than the search itself asks a program to bear.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
 const LONGEST_OUTAGE: Duration = Duration::from_secs(6);
-/// Long enough for a reply to leave. The longer one can outlast a periodic flush, which hides the loss.
-const HOLDS_BEFORE_CRASH: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(100)];
 /// To wait for one of this many alike, such as heartbeats, would only be a way to tell the time.
 const ROUTINE: u64 = 64;
 const MOST_OVERTAKERS: usize = 31;
@@ -160,7 +160,7 @@ pub fn stronger(rule: &Rule, position: Option<u64>) -> Vec<Rule> {
         && rule.hold.is_none()
         && rule.when.op.is_some_and(|op| op.layer() == Layer::Fs)
     {
-        variants.extend(HOLDS_BEFORE_CRASH.map(|hold| Rule { hold: Some(Written(hold)), ..rule.clone() }));
+        variants.extend(HOLD_BEFORE_CRASH.map(|hold| Rule { hold: Some(Written(hold)), ..rule.clone() }));
     }
     if let Some(nth) = rule.when.nth.map(NonZeroU64::get).filter(|_| rule.when.is_single()) {
         let first = nth.saturating_sub(WIDENING).max(1);
@@ -170,6 +170,8 @@ pub fn stronger(rule: &Rule, position: Option<u64>) -> Vec<Rule> {
             [1, nth / 2, nth - 1, nth.saturating_add(1)].map(|nth| with(rule.when.clone().only(nth.max(1)))),
         );
     }
+    // Lines that run alone are counted only for a rule that asks.
+    let position = position.filter(|_| rule.when.op != Some(Op::Line));
     variants
         .extend(position.map(|position| with(Trigger { message: None, ..rule.when.clone().only(position) })));
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use self::overview::Subject;
 pub use self::trace::write_trace;
-use crate::{Clue, Entry, RunId, Store};
+use crate::{Clue, Comparison, Entry, RunId, Store, Suspect};
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("page.css");
@@ -38,6 +38,7 @@ struct Portrait {
     rules: Vec<Value>,
     rule_count: usize,
     clues: Vec<Value>,
+    suspects: Vec<Suspect>,
     logs: Vec<(String, String)>,
     trail: Trail,
     /// For each kind of the trail.
@@ -71,7 +72,9 @@ fn portray(store: &Store, run: RunId, room: &mut usize) -> Result<Portrait> {
     trail.abridge(FEW_STEPS.max(*room));
     *room = room.saturating_sub(trail.steps.len());
     let clue = |clue: Clue| json!({"steps": clue.steps, "clue": clue});
-    let clues = store.clues(&entry, &trail)?.into_iter().map(clue).collect();
+    let Comparison { orders, suspects } = store.compare(&entry, &trail)?;
+    let clues = orders.into_iter().map(clue).collect();
+    trail.covered.clear();
     let rule = |Fired { rule, at, .. }: &Fired| json!({"text": rule.to_string(), "at": at, "is_fault": rule.action.fault().is_some()});
     let log = |name: &str| {
         let text = store.log(run, name);
@@ -84,7 +87,7 @@ fn portray(store: &Store, run: RunId, room: &mut usize) -> Result<Portrait> {
     let logs = entry.witness.as_deref().into_iter().chain(["losses"]).filter_map(log).collect();
     let labels = trail.kinds.iter().map(label).collect();
     let (rule_count, rules) = (rules.len(), rules.iter().take(MOST_RULES).map(rule).collect());
-    Ok(Portrait { entry, rules, rule_count, clues, logs, trail, labels })
+    Ok(Portrait { entry, rules, rule_count, clues, suspects, logs, trail, labels })
 }
 
 /// The script puts each step's ordinal between the `words`.

@@ -5,7 +5,7 @@
  * @typedef {{first: string, second: string, failed: number[], passed: number[]}} Clue
  * @typedef {{run: string, title: string, origin: string, verdict: string, reason: string | null, finished: string}} Entry
  * @typedef {{entry: Entry, rules: Rule[], rule_count: number, clues: {steps: number[], clue: Clue}[], logs: string[][],
- *            trail: Trail, labels: Label[]}} Portrait
+ *            suspects: {code: string, failed: number[], passed: number[]}[], trail: Trail, labels: Label[]}} Portrait
  * @typedef {{signature: string, example: number, origins: Record<string, number>}} Group
  * @typedef {{runs: number, failed: number, errors: number, cpu_seconds: number}} Account
  * @typedef {{title: string, groups: Group[], origins: Record<string, Account>, curve: number[][],
@@ -147,6 +147,12 @@ function drawClues({ clues }, mark) {
 }
 
 /** @param {Portrait} portrait */
+function drawSuspects({ suspects }) {
+  const rows = suspects.map(({ code, failed, passed }) => row([code, failed.join(" of "), passed.join(" of ")]));
+  return rows.length ? [heading("Code that goes with this failure"), table(["", "Failed runs", "Passed runs"], rows)] : [];
+}
+
+/** @param {Portrait} portrait */
 function drawRun(portrait) {
   const { entry, rules, rule_count, clues, logs, trail, labels } = portrait;
   const canvas = make("canvas", { tabIndex: 0, ariaLabel: "Timeline. The table below lists its events." });
@@ -194,10 +200,11 @@ function drawRun(portrait) {
     make("h1", {}, `Run ${entry.run} ${entry.verdict === "error" ? "could not be judged" : entry.verdict}${entry.reason ? `: ${entry.reason}` : ""}`),
     aside(`${entry.title} · ${entry.origin} · ${entry.finished}`),
     columns([heading("What nmz did"), deeds, aside(advice)], logs.flatMap(([name, text]) => [heading(`${name} ends`), make("pre", {}, text)])),
+    ...drawSuspects(portrait),
     ...drawClues(portrait, mark),
     heading("Timeline"),
     make("div", { className: "aside" }, button("What matters", open), button("Whole run", whole), button("+", () => view.zoom(0.5)), button("−", () => view.zoom(2)),
-      `Scroll to zoom, and drag to pan. Files are green, packets blue, threads violet, holds orange and faults red. The workload starts at 0.${gaps}`),
+      `Scroll to zoom, and drag to pan. Files are green, packets blue, threads and functions violet, holds orange and faults red. The workload starts at 0.${gaps}`),
     canvas,
     hover,
     events,

@@ -43,15 +43,18 @@ pub struct Scattering {
     patience: Duration,
     /// How long the run should take. No hold is longer, and none begins after twice that.
     span: Duration,
+    /// It holds functions and lines, and else file operations and packets.
+    is_for_functions: bool,
 }
 
 pub fn is_holdable(op: Op) -> bool {
-    matches!(op.layer(), Layer::Fs | Layer::Net) && !op.is_minor()
+    matches!(op.layer(), Layer::Fs | Layer::Net | Layer::App) && !op.is_minor()
 }
 
 /// Which of the two chances the event has, and its share of that.
 fn weight(op: Op, nth: u64) -> (usize, f64) {
-    let weight = if matches!(op, Op::Send | Op::Read | Op::Write | Op::Rename) { 1.0 } else { SIDE_WEIGHT };
+    let is_central = matches!(op, Op::Send | Op::Read | Op::Write | Op::Rename) || op.layer() == Layer::App;
+    let weight = if is_central { 1.0 } else { SIDE_WEIGHT };
     if nth <= FIRST_OCCURRENCES {
         (0, weight)
     } else {
@@ -68,10 +71,12 @@ pub struct Scatterer {
     /// What a hold has cost, by the lull that ends it.
     costs: BTreeMap<Duration, Duration>,
     turn: usize,
+    is_for_functions: bool,
 }
 
 impl Scatterer {
-    /// `course` and `length` are those of an undisturbed run, and `nodes` all but the workload's.
+    /// `course` and `length` are those of an undisturbed run, and `nodes` all but the workload's. The course has
+    /// only functions and lines, or none.
     pub fn new(course: &Course, length: Duration, nodes: &[String]) -> Self {
         let mut exposures = [[0.0; 2]; 2];
         for Kind { class, count, .. } in course.kinds.iter().filter(|kind| is_holdable(kind.class.op)) {
@@ -87,7 +92,8 @@ impl Scatterer {
         let longest_pause = Duration::from_micros(
             known.windows(2).map(|pair| pair[1].went - pair[0].went).max().unwrap_or(0),
         );
-        Self { exposures, length, longest_pause, costs: BTreeMap::new(), turn: 0 }
+        let is_for_functions = course.kinds.iter().any(|kind| kind.class.op.layer() == Layer::App);
+        Self { exposures, length, longest_pause, costs: BTreeMap::new(), turn: 0, is_for_functions }
     }
 
     pub fn propose(&mut self) -> Scattering {
@@ -104,7 +110,7 @@ impl Scatterer {
         };
         let [workload, boot] = self.exposures;
         let chances = [chances(workload, holds), chances(boot, if holds_boot { holds / 2.0 } else { 0.0 })];
-        Scattering { chances, patience, span: self.length + budget }
+        Scattering { chances, patience, span: self.length + budget, is_for_functions: self.is_for_functions }
     }
 
     /// A run with nothing but so many scattered `holds` took this long.
@@ -139,10 +145,12 @@ impl Policy for Scatter {
         if moment.kind.nth <= FIRST_OCCURRENCES || !self.nodes.iter().any(|node| node == event.node) {
             self.last_progress = moment.now;
         }
-        let (Scattering { chances, patience, span }, mut dice) = (self.settings, moment.dice());
+        let (Scattering { chances, patience, span, is_for_functions }, mut dice) =
+            (self.settings, moment.dice());
         let (phase, (which, weight)) = (usize::from(moment.boot), weight(event.op, moment.kind.nth));
         let is_late = moment.now > *self.began[phase].get_or_insert(moment.now) + span * 2;
-        if is_late || !dice.chance(chances[phase][which] * weight) {
+        let is_aimed_at = is_for_functions == (event.op.layer() == Layer::App);
+        if is_late || !is_aimed_at || !dice.chance(chances[phase][which] * weight) {
             return Action::Accept;
         }
         let longest = span.min(LONGEST_HOLD).max(patience);

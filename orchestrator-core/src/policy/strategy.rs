@@ -32,6 +32,7 @@ named_enum! {
         Packets = "packets",
         Outage = "outage",
         Recovery = "recovery",
+        Functions = "functions",
     }
 }
 

@@ -85,7 +85,7 @@ impl Scheduler {
         let (ruling, further_strikes) = self.fire(&hits.due, Some(event.node));
         let action = match ruling {
             Some(index) => self.rulebook.rule(index).action.clone(),
-            None if event.op.is_minor() => Action::Accept,
+            None if event.op.is_minor() || event.is_alone() => Action::Accept,
             None => self.ask_policy(event, standing),
         };
         let Event { node, op, target, detail } = event;
@@ -93,7 +93,8 @@ impl Scheduler {
 
         let deferred = ruling.filter(|index| self.rulebook.rule(*index).when.done);
         let happens_at = match action {
-            Action::Hold(time) if deferred.is_none() => now + time,
+            // A thread that arrives at a function has done what it did before, held or not.
+            Action::Hold(time) if deferred.is_none() && event.op.layer() != Layer::App => now + time,
             _ => now,
         };
         match event.op {
@@ -219,6 +220,10 @@ impl Scheduler {
         for &index in due.iter().filter(|due| *due / length == copy) {
             let rule = self.rulebook.rule(index);
             match ruling.map(|first| &self.rulebook.rule(first).action) {
+                _ if self.rulebook.waits_in_vain(index) && rule.when.is_about_functions() => {
+                    self.rulebook.note_in_order(index, self.now);
+                    continue;
+                }
                 _ if self.rulebook.waits_in_vain(index)
                     || self.rulebook.is_spent(index, self.casting.copies()) =>
                 {

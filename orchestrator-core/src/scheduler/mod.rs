@@ -161,7 +161,13 @@ impl Scheduler {
 
     /// See [`Orchestrator::awaits`](crate::Orchestrator::awaits).
     pub fn awaits(&self, event: &Event<'_>) -> bool {
-        self.phase != Phase::Quiet && self.rulebook.awaits(&event.class(self.phase == Phase::Boot), event)
+        let in_phase = |boot| self.rulebook.awaits(&event.class(boot), event);
+        match event.op {
+            Op::Call | Op::Return if !self.watchers.is_empty() => true,
+            // An agent that is told to be silent stays so.
+            op if op.layer() == Layer::App => in_phase(true) || in_phase(false),
+            _ => self.phase != Phase::Quiet && in_phase(self.phase == Phase::Boot),
+        }
     }
 
     pub fn places(&self) -> BTreeSet<String> {

@@ -1,10 +1,10 @@
 //! Where a run takes place: its hosts and folders, with the inspectors in position.
 
+mod agents;
 mod folders;
 mod network;
 mod threads;
 
-use std::fs::File;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -65,6 +65,7 @@ pub struct Stage<'a> {
     packets: Option<inspector_net::Inspector>,
     pub tracer: Option<Tracer>,
     scanners: Vec<Scanner>,
+    agents: Option<inspector_app::Inspector>,
 }
 
 impl<'a> Stage<'a> {
@@ -85,12 +86,15 @@ impl<'a> Stage<'a> {
             packets: None,
             tracer,
             scanners: Vec::new(),
+            agents: None,
         };
         if !scenario.host_network {
             stage.prepare_network()?;
         }
-        File::create(stage.history_file())?;
-        stage.launcher.hand_over(&stage.history_file())?;
+        if scenario.inspects(Layer::App) {
+            stage.prepare_agents()?;
+        }
+        stage.lend(&stage.history_file(), "")?;
         // Last, because a folder that is covered could hold what the steps above need.
         stage.prepare_folders()?;
         Ok(stage)
@@ -151,6 +155,16 @@ impl<'a> Stage<'a> {
         self.scratch.join("history")
     }
 
+    pub fn call_file(&self) -> PathBuf {
+        self.scratch.join("call")
+    }
+
+    /// Makes a file that commands can write to, but not replace.
+    pub fn lend(&self, file: &Path, text: &str) -> Result<()> {
+        std::fs::write(file, text)?;
+        self.launcher.hand_over(file)
+    }
+
     pub fn spawn(
         &self,
         place: usize,
@@ -171,6 +185,9 @@ impl<'a> Stage<'a> {
                 command.env("TMPDIR", data);
             }
         }
+        command.envs(
+            self.agents.iter().filter(|_| is_traced).flat_map(|agents| agents.environment(&place.name)),
+        );
         command.stdin(stdin).stdout(stdout).stderr(stderr);
         let spawn = |command| self.launcher.spawn(command, &scenario.folder, place.host.as_ref());
         match &self.tracer {

@@ -1,6 +1,7 @@
 //! Judges a run by the scenario's [oracles](crate::oracle).
 
-use std::io::{Seek, Write};
+use std::fs::File;
+use std::io::{BufReader, Read, Seek, Write};
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Result, anyhow};
@@ -8,20 +9,26 @@ use nix::unistd::Pid;
 
 use super::nodes::EXPECTED_FAULT;
 use super::{Stop, Supervisor, describe, require_success};
-use crate::oracle::{Expected, Look, Vector};
+use crate::oracle::{Called, Expected, Look, Vector};
 use crate::run::output::Output;
 use crate::run::{Log, VIOLATION_LOG};
 use crate::signature::RESTART;
 
 const STDERR_LOG: &str = "workload.stderr";
+const CALL_LOG: &str = "call";
+const LARGEST_CALL: u64 = 1 << 30;
 const LEFTOVERS_LOG: &str = "expected.debugfs";
 
 impl Supervisor<'_> {
     /// With the vector's input, and with its two outputs apart.
-    pub(super) fn start_vector(&mut self, vector: &Vector, command: Command) -> Result<Pid> {
+    pub(super) fn start_vector(&mut self, vector: &Vector, mut command: Command) -> Result<Pid> {
         let (client, mut input) = (self.stage.client(), tempfile::tempfile()?);
         input.write_all(vector.stdin.as_bytes())?;
         input.rewind()?;
+        if let Some(call) = &vector.call {
+            self.stage.lend(&self.stage.call_file(), call)?;
+            command.env("NMZ_CALL", self.stage.call_file());
+        }
         let (stdout, stderr) = (self.log_writer(client, "workload")?, self.log_writer(client, STDERR_LOG)?);
         let workload =
             self.stage.spawn(client, command, [input.into(), stdout.into(), stderr.into()], true)?;
@@ -112,8 +119,23 @@ impl Supervisor<'_> {
                 diffs += &stream.diff(name, text);
             }
         }
+        if vector.call.is_some() {
+            let Called { error, flaws: mut differences, state } = self.read_call()?;
+            error.map_or(Ok(()), |error| Err(anyhow!(error)))?;
+            diffs.extend(differences.iter().map(|difference| format!("{difference}\n")));
+            differences.truncate(1);
+            flaws.splice(..0, differences);
+            self.own_logs.push(Log::new(CALL_LOG, state));
+        }
         self.own_logs.push(Log::new(VIOLATION_LOG, diffs));
         if flaws.is_empty() { Ok(()) } else { Err(Stop::objected(VIOLATION_LOG, flaws.join(", and "))) }
+    }
+
+    fn read_call(&self) -> Result<Called> {
+        let file = BufReader::new(File::open(self.stage.call_file())?.take(LARGEST_CALL));
+        let cut_off =
+            |_| Called { flaws: vec!["the function did not return".to_owned()], ..Called::default() };
+        Ok(serde_json::from_reader(file).unwrap_or_else(cut_off))
     }
 }
 

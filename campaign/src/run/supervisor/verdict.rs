@@ -38,9 +38,21 @@ impl Supervisor<'_> {
         let findings = end_all_processes(self.stage.tracer.as_ref(), may_fail);
         self.warnings.extend(findings.warnings);
         let logs = Vec::from_iter(self.outputs.drain(..).map(Output::finish));
-        let result = result
+        let agents = self.stage.dismiss_agents();
+        let covered = agents.covered();
+        self.warnings.extend(agents.warnings);
+        let result = agents
+            .error
+            .map_or(result, |error| Err(anyhow!(error).into()))
             .and_then(|()| self.ending.map_or(Ok(()), |status| self.judge_output(status, &logs)))
             .and_then(|()| self.judge_history());
+        if self.job.teaches
+            && result.is_ok()
+            && self.scenario.vector.is_none()
+            && !self.scenario.traces_python_unasked()
+        {
+            self.warnings.extend(agents.unmatched.iter().map(|pattern| unmatched(pattern)));
+        }
         let mut own_logs = std::mem::take(&mut self.own_logs);
         match self.history_log(result.is_ok()) {
             Ok(log) => own_logs.push(log),
@@ -74,7 +86,7 @@ impl Supervisor<'_> {
                 "a failure file has the policy's first {kept} decisions, and lacks {more} more"
             ));
         }
-        let mut trail = self.core.take_trail().map(|trail| Trail { bands: self.bands, ..trail });
+        let mut trail = self.core.take_trail().map(|trail| Trail { bands: self.bands, covered, ..trail });
         if has_passed && self.job.keeping == Keeping::Brief {
             trail.iter_mut().for_each(|trail| trail.abridge(BRIEF_TRAIL));
         }
@@ -137,6 +149,10 @@ impl Supervisor<'_> {
         File::open(self.stage.history_file())?.take(limit).read_to_end(&mut bytes)?;
         Ok(Log::new("operations", String::from_utf8_lossy(&bytes).into_owned()))
     }
+}
+
+fn unmatched(pattern: &str) -> String {
+    format!("`{pattern}` matches no code that an agent saw in an undisturbed run")
 }
 
 /// For process 1 of a pid namespace, -1 means the others in that namespace.
