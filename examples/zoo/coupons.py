@@ -20,7 +20,9 @@ class Shop:
         self.prices, self.coupons = prices, coupons
         self.takings = 0
         self.till = threading.Lock()
-        self.redeeming: AbstractContextManager[object] = threading.Lock() if FIXED else nullcontext()
+        self.redeeming: AbstractContextManager[object] = nullcontext()
+        if FIXED:
+            self.redeeming = threading.Lock()
 
     def total(self, items: list[str]) -> int:
         total = 0

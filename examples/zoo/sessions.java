@@ -84,6 +84,8 @@ final class Sessions {
         try {
             List<Future<?>> tasks = new ArrayList<>();
             tasks.add(workers.submit(pool::sweep));
+            // The next requests come a little later.
+            Thread.sleep(20);
             for (int key = 1; key <= 3; key++) {
                 int wanted = key;
                 tasks.add(workers.submit(() -> serve(pool, wanted)));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::holds::Holds;
 use crate::policy::Lull;
-use crate::{Action, Fired, Rule, Ticket};
+use crate::{Action, Dice, Fired, Rule, Ticket};
 
 /// That many rules take about 50 MB.
 const MOST: usize = 50_000;
@@ -42,8 +42,10 @@ impl Decisions {
     }
 
     /// The latest hold is the likeliest to be in the way. Its rule gets the length that it really had.
-    pub fn relent(&mut self, holds: &mut Holds, now: Duration) {
-        let Some((ticket, index)) = self.yielding.pop() else { return };
+    pub fn relent(&mut self, lull: Lull, holds: &mut Holds, now: Duration) {
+        let Some(latest) = self.yielding.len().checked_sub(1) else { return };
+        let drawn = lull.lottery.map(|seed| Dice::new(seed).fork(latest as u64).below(latest as u64 + 1));
+        let (ticket, index) = self.yielding.remove(drawn.map_or(latest, |drawn| drawn as usize));
         if let Some(Fired { rule, at, .. }) = self.made.get_mut(index) {
             rule.action = Action::Hold(Duration::from_micros(now.as_micros() as u64 - *at));
         }

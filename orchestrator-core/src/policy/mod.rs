@@ -49,7 +49,7 @@ pub trait Policy: Send {
         true
     }
 
-    /// With one, the latest of its holds ends early whenever the run has stood still. Only in a campaign.
+    /// With one, one of its holds ends early whenever the run has stood still. Only in a campaign.
     fn lull(&self) -> Option<Lull> {
         None
     }
@@ -60,6 +60,8 @@ pub struct Lull {
     /// When the run last went on.
     pub since: Duration,
     pub patience: Duration,
+    /// With it, this seed picks the hold to end. Otherwise it is the latest.
+    pub lottery: Option<u64>,
 }
 
 pub trait Watcher: Send {

@@ -129,11 +129,12 @@ pub struct Scatter {
     /// When the workload began, and start-up.
     began: [Option<Duration>; 2],
     last_progress: Duration,
+    lottery: u64,
 }
 
 impl Scatter {
     pub fn new(settings: Scattering, nodes: Vec<String>) -> Self {
-        Self { settings, nodes, began: [None; 2], last_progress: Duration::ZERO }
+        Self { settings, nodes, began: [None; 2], last_progress: Duration::ZERO, lottery: 0 }
     }
 }
 
@@ -153,6 +154,7 @@ impl Policy for Scatter {
         if is_late || !is_aimed_at || !dice.chance(chances[phase][which] * weight) {
             return Action::Accept;
         }
+        self.lottery = moment.dice().fork(1).roll();
         let longest = span.min(LONGEST_HOLD).max(patience);
         let shortest = if dice.chance(LONGEST_CHANCE) { longest } else { patience };
         Action::Hold(dice.log_between(shortest, longest))
@@ -163,6 +165,8 @@ impl Policy for Scatter {
     }
 
     fn lull(&self) -> Option<Lull> {
-        Some(Lull { since: self.last_progress, patience: self.settings.patience })
+        // Threads must take turns within each other's windows, which ending the latest hold never lets them.
+        let lottery = self.settings.is_for_functions.then_some(self.lottery);
+        Some(Lull { since: self.last_progress, patience: self.settings.patience, lottery })
     }
 }

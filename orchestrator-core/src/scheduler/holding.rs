@@ -78,8 +78,10 @@ impl Scheduler {
             return None;
         }
         self.advance(now);
-        if self.end_of_patience().is_some_and(|end| end <= now) {
-            self.decisions.iter_mut().for_each(|decisions| decisions.relent(&mut self.holds, now));
+        if let Some(lull) =
+            self.policy.lull().filter(|_| self.end_of_patience().is_some_and(|end| end <= now))
+        {
+            self.decisions.iter_mut().for_each(|decisions| decisions.relent(lull, &mut self.holds, now));
         }
         while let Some(hits) = self.rulebook.ring(now) {
             self.end_waits(&hits.awaited_by, now);
