@@ -13,10 +13,12 @@ use parking_lot::Mutex;
 
 use crate::capture::Capture;
 use crate::firewall::{Diversion, Traffic};
-use crate::flows::Flows;
+use crate::forgery::Sender;
+use crate::kernel::Kernel;
 use crate::links::{Links, Shared};
 use crate::naming::Naming;
 use crate::owners::Owners;
+use crate::pipeline::Pipeline;
 use crate::queue::{self, Counters};
 use crate::receiver::Receiver;
 use crate::wire::Wire;
@@ -58,20 +60,18 @@ impl Inspector {
         if config.capture.is_some() {
             diversion.include_acks()?;
         }
-        let links = Links(Arc::new(Mutex::new(Shared {
-            naming: Naming::new(config.hosts, config.node, owners)?,
-            flows: Flows::default(),
-            wire: Wire::new(verdicts, config.capture.map(Capture::new).transpose()?),
-            diversion,
-        })));
-        let receiver = Arc::new(Receiver { queue: Mutex::new(queue), links, orchestrator, keeps_bytes });
+        let kernel = Kernel { verdicts, sender: Sender::open(), send_error: None, diversion };
+        let wire = Wire::new(kernel, config.capture.map(Capture::new).transpose()?);
+        let links = Links::new(Naming::new(config.hosts, config.node, owners)?, wire);
+        let pipeline = Pipeline { links, orchestrator, keeps_bytes };
+        let receiver = Arc::new(Receiver { queue: Mutex::new(queue), pipeline });
         let ((stopped, stop), running) = (io::pipe()?, Arc::clone(&receiver));
         let thread = thread::spawn(move || running.run(&socket, &stopped));
         Ok(Self { receiver, traffic: config.traffic, counters, stop, thread })
     }
 
     pub fn links(&self) -> &Links {
-        &self.receiver.links
+        &self.receiver.pipeline.links
     }
 
     pub fn receiver(&self) -> &Arc<Receiver> {
@@ -82,21 +82,19 @@ impl Inspector {
     /// Calm the orchestrator first: the kernel drops what is still held when the
     /// queue closes.
     pub fn finish(self) -> Result<Vec<String>> {
-        let shared = &self.receiver.links.0;
+        let shared = &self.receiver.pipeline.links.0;
         shared.lock().wire.restore();
-        shared.lock().diversion.stop()?;
+        shared.lock().wire.outlet.diversion.stop()?;
         drop(self.stop);
         self.thread.join().expect("the packet thread panicked").context("cannot receive packets")?;
         let Shared { wire, naming, .. } = &mut *shared.lock();
         // The hosts behind a router have been checked by name, and need not send anything.
         let mut warnings = if self.traffic == Traffic::Routed { Vec::new() } else { naming.strangers() };
-        warnings.extend(
-            wire.capture.take().and_then(|capture| capture.finish().err()).map(|error| format!("{error:#}")),
-        );
-        if let Some(error) = wire.verdicts.first_error.take() {
+        warnings.extend(wire.finish_capture());
+        if let Some(error) = wire.outlet.verdicts.first_error.take() {
             return Err(error).context("the kernel refused a verdict on a packet");
         }
-        match wire.send_error.take() {
+        match wire.outlet.send_error.take() {
             Some(error) if error.raw_os_error() == Some(libc::EMSGSIZE) => {
                 warnings.push("a datagram was not duplicated, since it is larger than the MTU".to_owned());
             }

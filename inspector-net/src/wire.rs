@@ -4,7 +4,6 @@
 //! apart, since TCP would resend them. But they arrive as soon as the partition heals, where the
 //! sender, which doubles its pause after each try, would stall for as long again as the partition lasted.
 
-use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,17 +13,18 @@ use orchestrator_core::{Outcome, Partition, Ticket};
 use rustc_hash::FxHashSet;
 
 use crate::capture::Capture;
-use crate::forgery::{Forged, Sender};
+use crate::forgery::Forged;
+use crate::kernel::Kernel;
 use crate::naming::Label;
+use crate::outlet::{Heading, Outlet};
 use crate::packet::{Direction, Kind, Packet};
-use crate::queue::Verdicts;
 
 /// Further segments are dropped, which leaves the queue room for holds.
 const MOST_KEPT_BACK: usize = 30_000;
 
-/// A packet that waits in the kernel.
-pub struct Parcel {
-    pub id: u32,
+/// A packet that waits for its verdict.
+pub struct Parcel<O: Outlet> {
+    pub handle: O::Handle,
     pub packet: Packet,
     pub label: Arc<Label>,
     /// From the IP header on. Empty unless packets are captured or duplicated.
@@ -34,36 +34,36 @@ pub struct Parcel {
     pub wait: Option<(Instant, &'static str)>,
 }
 
-impl Parcel {
+impl<O: Outlet> Parcel<O> {
     pub fn waiting(self, cause: &'static str) -> Self {
         Self { wait: Some((self.wait.map_or_else(Instant::now, |(since, _)| since), cause)), ..self }
     }
 }
 
-pub struct Wire {
-    pub verdicts: Verdicts,
+pub struct Wire<O: Outlet> {
+    pub outlet: O,
     pub capture: Option<Capture>,
-    /// Why a packet of nmz's own could not be sent.
-    pub send_error: Option<io::Error>,
-    sender: Sender,
     /// Each with the outages that want it. A rule that fires again and again adds no more.
     partitions: Vec<(Partition, FxHashSet<Ticket>)>,
     /// The hosts without power.
     dark: Vec<IpAddr>,
-    kept_back: Vec<Parcel>,
+    kept_back: Vec<Parcel<O>>,
 }
 
-impl Wire {
-    pub fn new(verdicts: Verdicts, capture: Option<Capture>) -> Self {
-        Self {
-            verdicts,
-            capture,
-            send_error: None,
-            sender: Sender::open(),
-            partitions: Vec::new(),
-            dark: Vec::new(),
-            kept_back: Vec::new(),
+impl Wire<Kernel> {
+    /// A connection answers a stray SYN with an ACK, which can then be [silenced](Self::silence).
+    pub fn provoke(&mut self, direction: Direction) {
+        if let Some(syn) = Forged::syn(direction)
+            && self.outlet.route(&syn)
+        {
+            self.record(&syn, "a SYN");
         }
+    }
+}
+
+impl<O: Outlet> Wire<O> {
+    pub fn new(outlet: O, capture: Option<Capture>) -> Self {
+        Self { outlet, capture, partitions: Vec::new(), dark: Vec::new(), kept_back: Vec::new() }
     }
 
     /// Whether a packet that is no event can be accepted without a look at it.
@@ -75,7 +75,7 @@ impl Wire {
         self.dark.contains(&host)
     }
 
-    pub fn deliver(&mut self, parcel: Parcel, outcome: Outcome) {
+    pub fn deliver(&mut self, parcel: Parcel<O>, outcome: Outcome) {
         let (packet, label) = (parcel.packet, &parcel.label);
         let cuts =
             |(partition, _): &&(Partition, _)| partition.cuts(label.sender.names(), label.receiver.names());
@@ -90,7 +90,7 @@ impl Wire {
                 let onward = packet
                     .segment()
                     .and_then(|segment| Forged::reset(packet.direction, segment.sequence, None));
-                self.send(onward, "a reset");
+                self.send(onward, Heading::Onward, &parcel, "a reset");
             }
             (Outcome::Duplicate, _) if packet.kind == Kind::Udp => {
                 self.settle(&parcel, None);
@@ -98,6 +98,8 @@ impl Wire {
                     parcel.bytes.get(parcel.full_length - packet.length as usize..parcel.full_length);
                 self.send(
                     payload.and_then(|payload| Forged::datagram(packet.direction, payload)),
+                    Heading::Onward,
+                    &parcel,
                     "a duplicate",
                 );
             }
@@ -105,7 +107,7 @@ impl Wire {
         }
     }
 
-    fn keep_back(&mut self, parcel: Parcel, cause: &'static str) {
+    fn keep_back(&mut self, parcel: Parcel<O>, cause: &'static str) {
         if parcel.packet.segment().is_some() && self.kept_back.len() < MOST_KEPT_BACK {
             self.kept_back.push(parcel.waiting(cause));
         } else {
@@ -113,25 +115,20 @@ impl Wire {
         }
     }
 
-    fn refuse(&mut self, parcel: &Parcel, fate: &str) {
+    fn refuse(&mut self, parcel: &Parcel<O>, fate: &str) {
         self.settle(parcel, Some(fate));
-        self.send(Forged::refusal(&parcel.packet), "a refusal");
+        self.send(Forged::refusal(&parcel.packet), Heading::Back, parcel, "a refusal");
     }
 
     /// What the kernel still sends for a host without power reaches nobody. The answer makes it forget
     /// the connection, as a reboot would.
-    pub fn silence(&mut self, parcel: &Parcel) {
+    pub fn silence(&mut self, parcel: &Parcel<O>) {
         self.refuse(parcel, "dropped by a power cut");
     }
 
-    /// A connection answers a stray SYN with an ACK, which can then be [silenced](Self::silence).
-    pub fn provoke(&mut self, direction: Direction) {
-        self.send(Forged::syn(direction), "a SYN");
-    }
-
     /// Accepts the packet, unless it has another fate.
-    fn settle(&mut self, parcel: &Parcel, fate: Option<&str>) {
-        self.verdicts.give(parcel.id, fate.is_none());
+    fn settle(&mut self, parcel: &Parcel<O>, fate: Option<&str>) {
+        self.outlet.settle(&parcel.handle, fate.is_none());
         if let Some(capture) = &mut self.capture {
             let wait =
                 parcel.wait.map(|(since, cause)| format!("held {} by {cause}", brief(since.elapsed())));
@@ -140,13 +137,16 @@ impl Wire {
         }
     }
 
-    fn send(&mut self, forged: Option<Forged>, what: &str) {
-        let Some(forged) = forged else { return };
-        // Or it would overtake the packets before it.
-        self.verdicts.flush();
-        if let Err(error) = self.sender.send(&forged) {
-            self.send_error.get_or_insert(error);
-        } else if let Some(capture) = &mut self.capture {
+    fn send(&mut self, forged: Option<Forged>, heading: Heading, cause: &Parcel<O>, what: &str) {
+        if let Some(forged) = forged
+            && self.outlet.send(&forged, heading, &cause.handle)
+        {
+            self.record(&forged, what);
+        }
+    }
+
+    fn record(&mut self, forged: &Forged, what: &str) {
+        if let Some(capture) = &mut self.capture {
             capture.add(&forged.bytes, forged.bytes.len(), Some(format!("{what} that nmz sent")));
         }
     }
@@ -183,7 +183,12 @@ impl Wire {
                 self.deliver(parcel, Outcome::Proceed);
             }
         }
-        self.verdicts.flush();
+        self.outlet.flush();
+    }
+
+    /// Ends the capture, and returns a warning if it is incomplete.
+    pub fn finish_capture(&mut self) -> Option<String> {
+        self.capture.take()?.finish().err().map(|error| format!("{error:#}"))
     }
 
     pub fn restore(&mut self) {
