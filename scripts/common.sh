@@ -4,6 +4,7 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 PATH=$HOME/.cargo/bin:$PATH:/usr/sbin:/sbin:$target/tools/usr/bin:$target/tools/usr/sbin
+PATH=$PATH:$target/tools/usr/lib/openvswitch-switch
 
 # Goes before a command that needs root.
 as_root=()
@@ -58,6 +59,16 @@ need_clusters() {
     need /usr/bin/python3:python3 /usr/lib/python3/dist-packages/kazoo:python3-kazoo \
         java:default-jre-headless /usr/share/java/zookeeper.jar:libzookeeper-java
     unpack nats-server nats-server
+}
+
+# An unpacked package brings no libraries.
+need_open_vswitch() {
+    local library
+    for library in libbpf1 libcap-ng0 libnuma1 libssl3 libunbound8 libxdp1; do
+        need "/usr/share/doc/$library:$library"
+    done
+    need ethtool:ethtool
+    unpack ovs-vswitchd openvswitch-switch openvswitch-common
 }
 
 # The releases whose bugs examples/etcd-lost-put and examples/pysyncobj are about. It takes micromamba.

@@ -1,4 +1,5 @@
-//! Reports packets from an NFQUEUE as events, and accepts or drops them when the orchestrator says.
+//! Reports packets from an NFQUEUE or an OpenFlow bridge as events, and accepts or drops them when the
+//! orchestrator says.
 //!
 //! Holds overlap, so datagrams and the segments of different connections overtake each other. Within
 //! one direction of a TCP connection nothing overtakes a held segment: TCP would only resend it.
@@ -12,6 +13,7 @@ mod kernel;
 mod links;
 mod naming;
 mod netlink;
+pub mod openflow;
 mod outlet;
 mod owners;
 mod packet;

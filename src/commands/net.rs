@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args, Parser, Subcommand};
-use inspector_net::{Config, Inspector, Links, Traffic};
+use inspector_net::openflow::{Address, Controller};
+use inspector_net::{Config, Inspector, Links, Outlet, Traffic};
 use orchestrator_core::{Blow, Layer, Names, Order, Partition, Strike};
 use sandbox::privileges::{self, Ability};
 use sandbox::{Invoker, Network};
@@ -26,7 +27,9 @@ use crate::session::{Scope, Session, inspect};
   sudo nmz-net --pid \"$(docker inspect -f '{{.State.Pid}}' db1)\" --delay 1ms..20ms
 
   sudo iptables -A INPUT -p tcp --dport 2379 -j NFQUEUE --queue-num 42 --queue-bypass
-  sudo nmz-net --queue 42 --delay 1ms..20ms"
+  sudo nmz-net --queue 42 --delay 1ms..20ms
+
+  sudo nmz-net --openflow /run/openvswitch/br0.mgmt --delay 1ms..20ms"
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -37,6 +40,13 @@ pub struct Arguments {
     /// Inspects the network namespace of this process, such as a container's, until it is stopped
     #[arg(long, group = "source", value_parser = clap::value_parser!(i32).range(1..))]
     pid: Option<i32>,
+    /// Is the OpenFlow 1.3 controller of Open vSwitch bridges until it is stopped. It listens on a port of
+    /// the loopback, an IP:PORT or a socket's path, or connects to a bridge's own BRIDGE.mgmt socket
+    #[arg(long, value_name = "ADDR", group = "source")]
+    openflow: Option<Address>,
+    /// Lets --openflow listen beyond the loopback, where anybody can pose as a bridge
+    #[arg(long, conflicts_with_all = ["queue", "pid"])]
+    insecure: bool,
     #[command(flatten)]
     options: Options,
 }
@@ -63,7 +73,15 @@ enum Run {
     },
 }
 
-pub fn execute(Arguments { run, queue, pid, options }: Arguments) -> Result<u8> {
+pub fn execute(Arguments { run, queue, pid, openflow, insecure, options }: Arguments) -> Result<u8> {
+    if let Some(address) = openflow {
+        ensure!(
+            insecure || !address.is_exposed(),
+            "OpenFlow has no password, so anybody who reaches {address} could pose as a bridge. \
+             Use the loopback or a unix socket, or add --insecure"
+        );
+        return control(options, &address);
+    }
     match (run, queue, pid) {
         (Some(Run::Run { command, options }), ..) => {
             serve(options, Scope::Private(Network::Private), None, Traffic::Loopback, |session| {
@@ -77,7 +95,7 @@ pub fn execute(Arguments { run, queue, pid, options }: Arguments) -> Result<u8> 
             Ok(0)
         }),
         (.., pid) => {
-            let pid = pid.expect("clap requires --queue or --pid where there is no subcommand");
+            let pid = pid.expect("clap requires a source of packets where there is no subcommand");
             privileges::require(&[Ability::Namespaces])?;
             serve(options, Scope::Host, Some(pid), Traffic::Borrowed, |session| {
                 sandbox::when_ended(pid, session.stopper())?;
@@ -98,9 +116,7 @@ fn serve(
     work: impl FnOnce(&Session) -> Result<u8>,
 ) -> Result<u8> {
     inspect(inspector, Layer::Net, scope, |session| {
-        let create =
-            |path: PathBuf| Invoker::create(&path).with_context(|| format!("cannot make {}", path.display()));
-        let capture: Option<File> = pcap.map(create).transpose()?;
+        let capture = pcap.map(create).transpose()?;
         let (node, duplicates) = (session.node.clone(), session.duplicates);
         let start = || {
             Inspector::start(
@@ -121,8 +137,28 @@ fn serve(
     })
 }
 
+fn control(Options { pcap, inspector }: Options, address: &Address) -> Result<u8> {
+    inspect(inspector, Layer::Net, Scope::Host, |session| {
+        let capture = pcap.map(create).transpose()?;
+        let controller =
+            Controller::start(address, session.node.clone(), capture, session.orchestrator.clone())?;
+        if !matches!(address, Address::Management(_)) {
+            log::info!("listening for bridges on {}", controller.address());
+        }
+        let links = controller.links().clone();
+        session.on_order = Box::new(move |order| obey(&links, order));
+        session.await_stop();
+        controller.finish()?.iter().for_each(|warning| log::warn!("{warning}"));
+        Ok(0)
+    })
+}
+
+fn create(path: PathBuf) -> Result<File> {
+    Invoker::create(&path).with_context(|| format!("cannot make {}", path.display()))
+}
+
 /// The session has refused rules that strike in any other way.
-fn obey(links: &Links, order: Order) -> Result<()> {
+fn obey(links: &Links<impl Outlet>, order: Order) -> Result<()> {
     match order {
         Order::Strike {
             strike: Strike { blow: Blow::Partition { from, way, reject }, on: Some(on), .. },

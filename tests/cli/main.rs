@@ -14,6 +14,7 @@ mod extensions;
 mod files;
 mod history;
 mod live;
+mod openflow;
 mod oracles;
 mod packets;
 mod partitions;

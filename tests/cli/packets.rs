@@ -28,11 +28,11 @@ fn udp_to_itself(address: &str) -> UdpSocket {
     socket
 }
 
-fn send_all(socket: &UdpSocket, bytes: impl Iterator<Item = u8>) {
+pub fn send_all(socket: &UdpSocket, bytes: impl Iterator<Item = u8>) {
     bytes.for_each(|byte| assert_eq!(socket.send(&[byte]).unwrap(), 1));
 }
 
-fn receive(socket: &UdpSocket, datagrams: usize) -> Vec<u8> {
+pub fn receive(socket: &UdpSocket, datagrams: usize) -> Vec<u8> {
     let mut byte = [0];
     (0..datagrams).map(|_| socket.recv(&mut byte).map(|_| byte[0]).unwrap()).collect()
 }
@@ -263,7 +263,7 @@ fn fifty_thousand_packets_can_be_held() {
 }
 
 /// Each packet's last byte, and its comment.
-fn captured(path: std::path::PathBuf) -> Vec<(u8, String)> {
+pub fn captured(path: std::path::PathBuf) -> Vec<(u8, String)> {
     let (mut reader, mut packets) =
         (PcapNgReader::new(std::fs::File::open(path).unwrap()).unwrap(), Vec::new());
     while let Some(block) = reader.next_block() {
