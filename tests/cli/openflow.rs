@@ -118,7 +118,7 @@ fn rules_drop_duplicate_reset_and_partition() {
     let bridge = Bridge::new();
     bridge.lab.rules(&[
         "when = { port = 7000, nth = 2 }; do = 'drop'",
-        "when = { port = 7000, nth = 2 }; do = 'duplicate'",
+        "when = { port = 7000, nth = 3 }; do = 'duplicate'",
         "when = { op = 'send', port = 7001 }; do = 'reset'",
         "when = { port = 7002 }; do = 'partition'; reject = true; on = '10.0.0.2'",
     ]);
@@ -160,10 +160,11 @@ fn held_frames_arrive_and_the_flows_are_as_before_however_the_inspector_ends() {
 }
 
 #[test]
-fn the_flows_expire_if_nobody_is_left_to_remove_them() {
+fn the_flows_are_renewed_and_expire_if_nobody_is_left_to_remove_them() {
     let bridge = Bridge::new();
     let (before, inspector) = (bridge.flows(), bridge.inspect(""));
-    assert_ne!(bridge.flows(), before);
+    bridge.sh("ovs-ofctl del-flows br0 ip && ovs-ofctl del-flows br0 ipv6");
+    eventually("the flows are back", || bridge.flows().lines().count() == 3);
     kill(Pid::from_raw(children(inspector.pid())[0]), Signal::SIGKILL).unwrap();
     inspector.wait().exits(2);
     eventually("the flows expire", || bridge.flows() == before);
@@ -210,12 +211,14 @@ fn a_bridge_without_openflow_13_is_told_of_and_held_frames_outlast_its_connectio
 }
 
 #[test]
-fn a_flow_that_the_bridge_refuses_is_reported() {
+fn a_flow_that_the_bridge_refuses_is_reported_and_the_others_are_removed() {
     let bridge = Bridge::new();
-    bridge.sh("ovs-vsctl -- --id=@t create flow_table flow_limit=1 -- set bridge br0 flow_tables=0=@t");
+    bridge.sh("ovs-vsctl -- --id=@t create flow_table flow_limit=2 -- set bridge br0 flow_tables=0=@t");
+    let before = bridge.flows();
     let inspector = bridge.lab.start(&format!("nmz-net --openflow {MANAGEMENT}"));
     let inspector = inspector.once_it_says("refused a flow with OpenFlow error FLOW_MOD_FAILED, code 1");
     inspector.stop(Signal::SIGTERM).says("no bridge was inspected");
+    assert_eq!(bridge.flows(), before);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use super::trouble::Trouble;
 use crate::forgery::Forged;
 use crate::outlet::{Heading, Outlet};
 
-const MOST_HELD_BYTES: usize = 256 << 20;
+const MOST_HELD_BYTES: usize = 128 << 20;
 /// More than nmz needs to keep track of a frame, so that small ones are bounded too.
 const BOOKKEEPING: usize = 1 << 10;
 

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use nix::poll::PollFlags;
@@ -19,13 +20,20 @@ const CONGESTED: usize = 16 << 20;
 pub struct Channel {
     /// Shared, so that it can be polled without a lock.
     pub socket: Arc<File>,
+    /// When the peer last took a part of what waited for it, but not all.
+    pub was_busy: Instant,
     unread: Vec<u8>,
     unsent: VecDeque<u8>,
 }
 
 impl Channel {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { socket: Arc::new(socket.into()), unread: Vec::new(), unsent: VecDeque::new() }
+        Self {
+            socket: Arc::new(socket.into()),
+            was_busy: Instant::now(),
+            unread: Vec::new(),
+            unsent: VecDeque::new(),
+        }
     }
 
     pub fn interest(&self) -> PollFlags {
@@ -55,12 +63,16 @@ impl Channel {
 
     /// Writes what the socket takes, and returns whether that was all.
     pub fn flush(&mut self) -> io::Result<bool> {
+        let before = self.unsent.len();
         while !self.unsent.is_empty() {
             match (&*self.socket).write(self.unsent.as_slices().0) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 written => drop(self.unsent.drain(..written?)),
             }
         }
-        Ok(true)
+        if (1..before).contains(&self.unsent.len()) {
+            self.was_busy = Instant::now();
+        }
+        Ok(self.unsent.is_empty())
     }
 }

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use orchestrator_core::duration::brief;
 
 use super::channel::Channel;
 use super::door::Peer;
@@ -17,6 +16,8 @@ use super::trouble::Trouble;
 const RENEWAL: Duration = Duration::from_secs(1);
 /// For a sign of life during inspection, and for the end of any other stage.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// A question can be stuck behind all the frames that were held.
+const PATIENCE_WHILE_BUSY: Duration = Duration::from_secs(60);
 /// The datapath's cache follows a change of flows a little after the bridge has confirmed it.
 const SETTLING: Duration = Duration::from_millis(200);
 
@@ -130,7 +131,11 @@ impl Switch {
             (Stage::Greeting, _) => bail!("did not begin with a hello"),
             (_, Message::Echo { xid, data }) => self.channel.send(&outgoing::echo_reply(xid, &data)),
             (Stage::Introducing | Stage::Installing, Message::Error(refusal)) => {
-                bail!("{refusal} (nmz-net needs Open vSwitch, and room in table 0)")
+                let name = self.name();
+                trouble
+                    .complain(format!("{name} {refusal}: nmz-net needs Open vSwitch, and room in table 0"));
+                // A flow that it did take would swallow frames.
+                self.take_leave();
             }
             (_, Message::Error(refusal)) => {
                 trouble.undelivered += u64::from(refusal.request == Some(kind::PACKET_OUT));
@@ -175,7 +180,8 @@ impl Switch {
     /// Does what is due by now, and sends what waits.
     pub fn tick(&mut self) -> Result<()> {
         let waited = if self.is_inspected() { self.heard } else { self.since }.elapsed();
-        ensure!(waited < PATIENCE, "did not answer for {}", brief(PATIENCE));
+        let is_busy = self.channel.was_busy.elapsed() < PATIENCE && waited < PATIENCE_WHILE_BUSY;
+        ensure!(waited < PATIENCE || is_busy, "stopped answering");
         match self.stage {
             Stage::Settling if waited >= SETTLING => {
                 self.channel.send(&outgoing::list_flows(FIRST_COUNT, Some(DIVERSION)));
