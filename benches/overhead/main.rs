@@ -1,6 +1,7 @@
 //! What nmz costs, beside no interception and beside bindfs. `scripts/bench` runs it as root in
 //! private namespaces. Arguments select sections; it exits 1 if a goal is missed.
 
+mod bridge;
 mod files;
 mod loads;
 mod network;
@@ -36,13 +37,14 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet. Cargo sets the variable, and it would slow every `exec`.
     unsafe { env::remove_var("LD_LIBRARY_PATH") };
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 21] = [
+    let sections: [(&str, Section); 22] = [
         ("core", core),
         ("fs", files::beside_bindfs),
         ("db", files::databases),
         ("memory", files::memory),
         ("net", network::throughput),
         ("delay", network::accuracy),
+        ("bridge", bridge::throughput),
         ("hosts", network::hosts),
         ("proc", threads),
         ("run", runs),
