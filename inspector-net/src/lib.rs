@@ -1,4 +1,5 @@
-//! Reports packets from an NFQUEUE as events, and accepts or drops them when the orchestrator says.
+//! Reports packets from an NFQUEUE or an OpenFlow bridge as events, and accepts or drops them when the
+//! orchestrator says.
 //!
 //! Holds overlap, so datagrams and the segments of different connections overtake each other. Within
 //! one direction of a TCP connection nothing overtakes a held segment: TCP would only resend it.
@@ -8,11 +9,15 @@ mod firewall;
 mod flows;
 mod forgery;
 mod inspector;
+mod kernel;
 mod links;
 mod naming;
 mod netlink;
+pub mod openflow;
+mod outlet;
 mod owners;
 mod packet;
+mod pipeline;
 mod priority;
 mod queue;
 mod receiver;
@@ -21,4 +26,5 @@ mod wire;
 pub use firewall::Traffic;
 pub use inspector::{Config, Inspector};
 pub use links::Links;
+pub use outlet::Outlet;
 pub use receiver::Receiver;

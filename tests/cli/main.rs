@@ -15,6 +15,7 @@ mod files;
 mod functions;
 mod history;
 mod live;
+mod openflow;
 mod oracles;
 mod packets;
 mod partitions;
