@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use fuser::{Request, RequestId};
 use nix::errno::Errno;
-use orchestrator_core::{Answer, Detail, Event, FileError, Op, Orchestrator, Outcome, Slot, Ticket};
+use orchestrator_core::{
+    Answer, Detail, Event, FileError, Op, Orchestrator, Outcome, Slot, Ticket, stable_path,
+};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::caller::{Caller, Callers};
 use crate::power::SECTOR;
 use crate::reply::{Refuse, Reply};
-use crate::stable_path::stable_path;
 
 /// The answer to a killed caller.
 pub const ABANDONED: Errno = Errno::EINTR;

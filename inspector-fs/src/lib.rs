@@ -15,7 +15,6 @@ mod listings;
 mod mount;
 mod power;
 mod reply;
-mod stable_path;
 mod syncs;
 mod sys;
 mod tree;

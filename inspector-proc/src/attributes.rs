@@ -34,6 +34,7 @@ impl Attributes {
             Scheduling::Batch { nice } => {
                 Some(Self { policy: libc::SCHED_BATCH, nice: nice.into(), ..Self::default() })
             }
+            Scheduling::Ordinary { nice } => Some(Self { nice: nice.into(), ..Self::default() }),
             Scheduling::RoundRobin { priority } => Some(Self::real_time(libc::SCHED_RR, priority.into())),
             Scheduling::Deadline { runtime, period } => {
                 let reservation = [runtime, period, period].map(|time| time.as_nanos() as u64);

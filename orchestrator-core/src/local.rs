@@ -146,7 +146,7 @@ impl Orchestrator for Local {
         match self.shared.drive(&mut state, |scheduler, now| scheduler.decide(event, now)) {
             Decision::Now(outcome) => Answer::Now(outcome),
             Decision::Held(ticket) => {
-                Answer::Later(Slot { waiting: MutexGuard::map(state, |state| &mut state.waiting), ticket })
+                Answer::Later(Slot::new(MutexGuard::map(state, |state| &mut state.waiting), ticket))
             }
         }
     }

@@ -48,6 +48,20 @@ impl Answer<'_> {
             Self::Later(slot) => slot.fill(resume),
         }
     }
+
+    /// For an orchestrator that stands in front of another, and has the last word.
+    pub fn map(self, change: impl FnOnce(Outcome) -> Outcome + Send + 'static) -> Self {
+        match self {
+            Self::Now(outcome) => Self::Now(change(outcome)),
+            Self::Later(mut slot) => {
+                slot.change = Some(match slot.change {
+                    None => Box::new(change),
+                    Some(earlier) => Box::new(move |outcome| change(earlier(outcome))),
+                });
+                Self::Later(slot)
+            }
+        }
+    }
 }
 
 pub(crate) type Resume = Box<dyn FnOnce(Outcome) + Send>;
@@ -57,13 +71,22 @@ pub(crate) type Waiting = FxHashMap<Ticket, Resume>;
 /// cannot come first: fill it at once.
 #[must_use]
 pub struct Slot<'a> {
-    pub(crate) waiting: MappedMutexGuard<'a, Waiting>,
-    pub(crate) ticket: Ticket,
+    waiting: MappedMutexGuard<'a, Waiting>,
+    ticket: Ticket,
+    change: Option<Box<dyn FnOnce(Outcome) -> Outcome + Send>>,
 }
 
-impl Slot<'_> {
+impl<'a> Slot<'a> {
+    pub(crate) fn new(waiting: MappedMutexGuard<'a, Waiting>, ticket: Ticket) -> Self {
+        Self { waiting, ticket, change: None }
+    }
+
     /// `resume` runs once, on another thread, in the order of release. Later releases wait for it.
     pub fn fill(mut self, resume: impl FnOnce(Outcome) + Send + 'static) {
-        self.waiting.insert(self.ticket, Box::new(resume));
+        let resume: Resume = match self.change {
+            None => Box::new(resume),
+            Some(change) => Box::new(move |outcome| resume(change(outcome))),
+        };
+        self.waiting.insert(self.ticket, resume);
     }
 }

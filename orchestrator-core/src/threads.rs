@@ -54,6 +54,9 @@ pub enum Scheduling {
         runtime: Duration,
         period: Duration,
     },
+    Ordinary {
+        nice: i8,
+    },
 }
 
 const FAVOURED_THREADS: usize = 3;

@@ -77,8 +77,8 @@ fn garbage_and_dead_peers_harm_no_other_client() {
         Server::start(&path, core(&["when = { target = 'slow' }\ndo = { hold = '10ms' }"])).unwrap();
     let good = Remote::connect(&path).unwrap();
 
-    let huge_string = b"nmz\x05\x0a\0\0\0\x01\xfd\xff\xff\xff\xff\xff\xff\xff\x7f";
-    for garbage in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"nmz\x09", b"nmz\x05\xff\xff\xff\xff", huge_string] {
+    let huge_string = b"nmz\x06\x0a\0\0\0\x01\xfd\xff\xff\xff\xff\xff\xff\xff\x7f";
+    for garbage in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"nmz\x09", b"nmz\x06\xff\xff\xff\xff", huge_string] {
         let mut stream = UnixStream::connect(&path).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.write_all(garbage).unwrap();
@@ -92,7 +92,7 @@ fn garbage_and_dead_peers_harm_no_other_client() {
     }
     let _silent = UnixStream::connect(&path).unwrap();
     let mut half_a_frame = UnixStream::connect(&path).unwrap();
-    half_a_frame.write_all(b"nmz\x05\x20\0\0\0ab").unwrap();
+    half_a_frame.write_all(b"nmz\x06\x20\0\0\0ab").unwrap();
     call(&Remote::connect(&path).unwrap(), "slow");
 
     assert_proceeds(&call(&good, "slow"));
@@ -105,7 +105,7 @@ fn a_server_that_freezes_holds_nothing_for_ever() {
     let listener = UnixListener::bind(&path).unwrap();
     let frozen = thread::spawn(move || {
         let (mut stream, _) = listener.accept().unwrap();
-        stream.write_all(b"nmz\x05\x02\0\0\0\0\x07").unwrap();
+        stream.write_all(b"nmz\x06\x02\0\0\0\0\x07").unwrap();
         stream
     });
     let client = Remote::connect(&path).unwrap();

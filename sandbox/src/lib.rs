@@ -16,7 +16,7 @@ mod worker;
 pub use calls::watch_calls;
 pub use halt::{Dying, halt, pause, resume, when_ended};
 pub use launcher::Launcher;
-pub use network::{Host, MOST_HOSTS, Router, in_network_of};
+pub use network::{Home, Host, MOST_HOSTS, Router, in_network_of};
 pub use signals::{Received, Signals, reap};
 pub use user::Invoker;
 pub use worker::{Network, exit_code, guarded, isolated, isolated_anew};

@@ -96,6 +96,21 @@ pub fn in_network_of<T: Send>(process: i32, work: impl FnOnce() -> T + Send) -> 
         .with_context(|| format!("cannot enter the network of process {process}"))
 }
 
+/// A network namespace to come back to.
+pub struct Home(File);
+
+impl Home {
+    pub fn here() -> Result<Self> {
+        File::open("/proc/thread-self/ns/net").map(Self).context("cannot open this network namespace")
+    }
+
+    /// Threads that `work` starts stay there.
+    pub fn visit<T: Send>(self, work: impl FnOnce() -> T + Send) -> Result<T> {
+        on_own_thread(|| setns(self.0, CloneFlags::CLONE_NEWNET).map(|()| work()))
+            .context("cannot go back to the machine's network")
+    }
+}
+
 fn new_namespaces(hostname: &str) -> Result<(Namespaces, Netlink)> {
     let netlink = enter_new()?;
     unshare(CloneFlags::CLONE_NEWUTS)?;

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use orchestrator_core::{Dice, Keep, Shape};
+use orchestrator_core::{Dice, Keep, Shape, stable_path};
 use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -15,7 +15,6 @@ use super::losses::Losses;
 use super::undo::{Stale, Undo};
 use super::{Model, PAGE, SECTOR, Tick, Unsynced};
 use crate::inode::{Id, Inode};
-use crate::stable_path::stable_path;
 use crate::tree::Tree;
 
 /// Up to this many unsynced sectors and changes, comparing many cuts takes about a millisecond.

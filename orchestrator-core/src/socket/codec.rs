@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Outcome, Ticket};
 
 /// The last byte is the version. Raise it whenever a type in a frame changes.
-const GREETING: [u8; 4] = *b"nmz\x05";
+const GREETING: [u8; 4] = *b"nmz\x06";
 const LARGEST_FRAME: usize = 1 << 20;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -93,7 +93,7 @@ mod tests {
         write(&mut bytes, &reply).unwrap();
         assert_eq!(
             bytes,
-            b"nmz\x05\x14\0\0\0\x07\x02db\x03\x02a#\0\x02a1\xfb\x2c\x01\x05\x02cp\x09\x05\0\0\0\x01\x07\x01\x01\x01"
+            b"nmz\x06\x14\0\0\0\x07\x02db\x03\x02a#\0\x02a1\xfb\x2c\x01\x05\x02cp\x09\x05\0\0\0\x01\x07\x01\x01\x01"
         );
         assert_eq!(read::<Request>(&bytes[4..], &mut Vec::new()).unwrap(), request);
     }

@@ -8,26 +8,15 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result, bail};
-use parking_lot::{Mutex, MutexGuard};
 
 use super::PATIENCE;
 use super::codec::{self, Reply, Request};
-use crate::orchestrator::Waiting;
-use crate::words::count;
-use crate::{Answer, Detail, Event, Orchestrator, Outcome, Report, Slot, Tally, Ticket};
+use crate::{Answer, Event, Inquiries, Orchestrator, Report};
 
 pub struct Remote {
     stream: UnixStream,
-    state: Arc<Mutex<State>>,
+    inquiries: Arc<Inquiries>,
     seed: u64,
-}
-
-#[derive(Default)]
-struct State {
-    waiting: Waiting,
-    last_ticket: Ticket,
-    tally: Tally,
-    calm: bool,
 }
 
 impl Remote {
@@ -45,75 +34,44 @@ impl Remote {
             bail!("{place} answered an event that was never sent");
         };
 
-        let state = Arc::new(Mutex::new(State::default()));
-        let (reader, shared, place) = (stream.try_clone()?, Arc::clone(&state), place.to_string());
+        let inquiries = Arc::new(Inquiries::default());
+        let (reader, shared, place) = (stream.try_clone()?, Arc::clone(&inquiries), place.to_string());
         thread::spawn(move || {
             let Err(error) = receive(&reader, &shared);
-            let Some(released) = release_all(&shared) else { return };
             let cause = match error.kind() {
                 ErrorKind::WouldBlock => "stopped answering".to_owned(),
                 ErrorKind::InvalidData => format!("sent nonsense ({error})"),
                 _ => "is gone".to_owned(),
             };
-            let released = count(released as u64, "held event");
-            log::warn!("the orchestrator at {place} {cause}: released {released}; nothing more is disturbed");
+            // First, since a blocked write keeps the inquiries locked.
             let _ = reader.shutdown(Shutdown::Both);
+            shared.give_up(&place, &cause);
         });
-        Ok(Self { stream, state, seed })
+        Ok(Self { stream, inquiries, seed })
     }
 }
 
-fn receive(stream: &UnixStream, state: &Mutex<State>) -> io::Result<std::convert::Infallible> {
+fn receive(stream: &UnixStream, inquiries: &Inquiries) -> io::Result<std::convert::Infallible> {
     let (mut reader, mut buffer) = (BufReader::new(stream), Vec::new());
     loop {
-        let Reply::Answer { ticket, outcome, held } = codec::read(&mut reader, &mut buffer)? else {
-            continue;
-        };
-        let mut state = state.lock();
-        state.tally.held += u64::from(held);
-        state.tally.count_outcome(&outcome);
-        if let Some(resume) = state.waiting.remove(&ticket) {
-            drop(state);
-            resume(outcome);
+        if let Reply::Answer { ticket, outcome, held } = codec::read(&mut reader, &mut buffer)? {
+            inquiries.answer(ticket, outcome, held);
         }
     }
-}
-
-/// Returns how many events were waiting, or `None` if this was done before.
-fn release_all(state: &Mutex<State>) -> Option<usize> {
-    let mut waiting: Vec<_> = {
-        let mut state = state.lock();
-        if std::mem::replace(&mut state.calm, true) {
-            return None;
-        }
-        state.waiting.drain().collect()
-    };
-    waiting.sort_by_key(|(ticket, _)| *ticket);
-    let released = waiting.len();
-    waiting.into_iter().for_each(|(_, resume)| resume(Outcome::Proceed));
-    Some(released)
 }
 
 impl Orchestrator for Remote {
     fn submit(&self, event: &Event<'_>) -> Answer<'_> {
-        let mut state = self.state.lock();
-        if state.calm {
-            return Answer::Now(Outcome::Proceed);
-        }
-        if !matches!(event.detail, Detail::Done { .. }) {
-            state.tally.count_event(event.op.layer());
-        }
-        state.last_ticket += 1;
-        let ticket = state.last_ticket;
-        if codec::write(&self.stream, &Request { ticket, event: *event }).is_err() {
-            // The receiving thread then releases this event with the rest, and says why.
-            let _ = self.stream.shutdown(Shutdown::Both);
-        }
-        Answer::Later(Slot { waiting: MutexGuard::map(state, |state| &mut state.waiting), ticket })
+        self.inquiries.ask(event, |ticket| {
+            if codec::write(&self.stream, &Request { ticket, event: *event }).is_err() {
+                // The receiving thread then releases this event with the rest, and says why.
+                let _ = self.stream.shutdown(Shutdown::Both);
+            }
+        })
     }
 
     fn calm(&self) {
-        release_all(&self.state);
+        self.inquiries.calm();
     }
 
     fn seed(&self) -> u64 {
@@ -121,7 +79,7 @@ impl Orchestrator for Remote {
     }
 
     fn report(&self) -> Report {
-        Report { tally: self.state.lock().tally, ..Report::default() }
+        self.inquiries.report()
     }
 }
 
