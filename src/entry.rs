@@ -13,9 +13,10 @@ pub fn main<Arguments: Parser>(execute: fn(Arguments) -> Result<u8>) -> ExitCode
     let arguments = Arguments::parse();
     let program = Arguments::command().get_name().to_owned();
     // fuser warns of every request that it answers with "not implemented", which is routine.
+    // ureq would trace the bytes of a request, with its token.
     let filter = std::env::var("NMZ_LOG").unwrap_or_default();
     env_logger::Builder::new()
-        .parse_filters(&format!("info,{filter},fuser=error"))
+        .parse_filters(&format!("info,{filter},fuser=error,ureq=error"))
         .format(move |out, record| match record.level() {
             log::Level::Error => writeln!(out, "{program}: error: {}", record.args()),
             log::Level::Warn => writeln!(out, "{program}: warning: {}", record.args()),

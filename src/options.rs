@@ -76,8 +76,8 @@ pub struct CoreOptions {
 pub struct InspectorOptions {
     #[command(flatten)]
     pub core: CoreOptions,
-    /// Leaves all decisions to the `nmz serve` at this socket
-    #[arg(long, value_name = "SOCKET", conflicts_with_all = ["policy", "seed", "delay", "fault_rate", "rules"])]
+    /// Leaves all decisions to the `nmz serve` at this socket, or at http://HOST:PORT/api/v3
+    #[arg(long, value_name = "SOCKET|URL", conflicts_with_all = ["policy", "seed", "delay", "fault_rate", "rules"])]
     pub orchestrator: Option<PathBuf>,
     /// The node that events belong to in rules [default: fs, net or proc]
     #[arg(long, value_name = "NAME")]

@@ -1,6 +1,7 @@
 //! The life of an inspector or server that runs by itself, outside a campaign.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
@@ -10,12 +11,13 @@ use crossbeam_channel::{Receiver, Sender};
 use inspector_proc::Tracer;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use orchestrator_api::{Client, Token};
 use orchestrator_core::policy::{Allowed, Choice};
 use orchestrator_core::{
     Action, Blow, Fault, Layer, Local, Orchestrator, Order, Remote, Scheduler, Span, Strike,
 };
 use sandbox::privileges::{self, Ability};
-use sandbox::{Launcher, Network, Received, Signals};
+use sandbox::{Home, Launcher, Network, Received, Signals};
 
 use crate::entry::exit_code;
 use crate::options::{CoreOptions, InspectorOptions};
@@ -66,10 +68,14 @@ pub fn inspect(
         Blow::Heal => layer == Layer::Net,
         Blow::Pause | Blow::Resume => false,
     };
+    let home = matches!(scope, Scope::Private(Network::Private)).then(Home::here).transpose()?;
     let worker = |signals: Result<Signals>| {
         let node = options.entity.unwrap_or_else(|| layer.to_string());
         let session = signals.and_then(|signals| match &options.orchestrator {
-            Some(socket) => Session::start(signals, node, connect(socket)?, crossbeam_channel::unbounded()),
+            Some(place) => {
+                let remote = connect(place, &node, home)?;
+                Session::start(signals, node, remote, crossbeam_channel::unbounded())
+            }
             None => Session::local(signals, node, &options.core, can_strike),
         });
         exit_code(session.and_then(|session| session.conduct(work)))
@@ -93,12 +99,16 @@ pub fn inspect(
     }
 }
 
-fn connect(socket: &std::path::Path) -> Result<Arc<dyn Orchestrator>> {
-    ensure!(
-        !socket.to_string_lossy().contains("://"),
-        "--orchestrator takes the path of a socket, not a URL"
-    );
-    Ok(Arc::new(Remote::connect(socket)?))
+/// `home` is the network that nmz was started in, if this process has left it.
+pub fn connect(place: &Path, entity: &str, home: Option<Home>) -> Result<Arc<dyn Orchestrator>> {
+    let Some(url) = place.to_str().filter(|place| place.contains("://")) else {
+        return Ok(Arc::new(Remote::connect(place)?));
+    };
+    let connect = || Client::connect(url, entity, Token::from_environment()?);
+    Ok(Arc::new(match home {
+        Some(home) => home.visit(connect)?,
+        None => connect(),
+    }?))
 }
 
 impl Session {

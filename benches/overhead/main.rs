@@ -1,6 +1,7 @@
 //! What nmz costs, beside no interception and beside bindfs. `scripts/bench` runs it as root in
 //! private namespaces. Arguments select sections; it exits 1 if a goal is missed.
 
+mod api;
 mod files;
 mod loads;
 mod network;
@@ -36,8 +37,9 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet. Cargo sets the variable, and it would slow every `exec`.
     unsafe { env::remove_var("LD_LIBRARY_PATH") };
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 21] = [
+    let sections: [(&str, Section); 22] = [
         ("core", core),
+        ("api", api::cycles),
         ("fs", files::beside_bindfs),
         ("db", files::databases),
         ("memory", files::memory),

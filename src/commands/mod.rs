@@ -11,4 +11,5 @@ pub mod nmz;
 pub mod proc;
 mod replay;
 mod run;
+mod serve;
 mod test;

@@ -1,15 +1,9 @@
 //! `nmz`
 
-use std::path::PathBuf;
-
 use anyhow::Result;
-use clap::{Args, Parser};
-use orchestrator_core::Server;
-use sandbox::Signals;
+use clap::Parser;
 
-use super::{ctl, doctor, history, judge, replay, run, test};
-use crate::options::CoreOptions;
-use crate::session::Session;
+use super::{ctl, doctor, history, judge, replay, run, serve, test};
 
 /// Finds the timing and crash bugs of unmodified Linux programs
 #[derive(Parser)]
@@ -25,24 +19,11 @@ pub enum Arguments {
     Test(test::Test),
     Ctl(ctl::Ctl),
     Judge(judge::Judge),
-    Serve(Serve),
+    Serve(serve::Serve),
     /// Says what this machine permits, and how to get the rest
     Doctor,
     #[command(name = campaign::run::SUBCOMMAND, hide = true)]
     Keeper,
-}
-
-/// Decides for inspectors in other processes, so that they share one order
-#[derive(Args)]
-#[command(after_help = "Example:
-  nmz serve --socket /tmp/nmz.sock --delay 0ms..5ms &
-  sudo nmz-fs run --orchestrator /tmp/nmz.sock --dir data -- ./server")]
-pub struct Serve {
-    /// Where to listen. Only this user and root can connect
-    #[arg(long, value_name = "PATH", default_value = "nmz.sock")]
-    socket: PathBuf,
-    #[command(flatten)]
-    core: CoreOptions,
 }
 
 pub fn execute(arguments: Arguments) -> Result<u8> {
@@ -57,17 +38,8 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
         Arguments::Test(arguments) => test::execute(&arguments),
         Arguments::Ctl(arguments) => ctl::execute(arguments),
         Arguments::Judge(arguments) => judge::execute(&arguments),
-        Arguments::Serve(arguments) => serve(&arguments),
+        Arguments::Serve(arguments) => serve::execute(arguments),
         Arguments::Doctor => doctor::execute(),
         Arguments::Keeper => campaign::run::serve(),
     }
-}
-
-fn serve(arguments: &Serve) -> Result<u8> {
-    Session::local(Signals::take_over()?, String::new(), &arguments.core, |_| false)?.conduct(|session| {
-        let _server = Server::start(&arguments.socket, session.orchestrator.clone())?;
-        log::info!("listening on {}", arguments.socket.display());
-        session.await_stop();
-        Ok(0)
-    })
 }

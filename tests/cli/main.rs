@@ -8,6 +8,7 @@ mod clusters;
 mod corpus;
 mod crashes;
 mod disk_model;
+mod endpoints;
 mod etcd;
 mod examples;
 mod extensions;
