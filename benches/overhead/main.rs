@@ -2,6 +2,7 @@
 //! private namespaces. Arguments select sections; it exits 1 if a goal is missed.
 
 mod bridge;
+mod api;
 mod files;
 mod loads;
 mod network;
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
     let sections: [(&str, Section); 22] = [
         ("core", core),
+        ("api", api::cycles),
         ("fs", files::beside_bindfs),
         ("db", files::databases),
         ("memory", files::memory),
