@@ -1,8 +1,8 @@
 //! What nmz costs, beside no interception and beside bindfs. `scripts/bench` runs it as root in
 //! private namespaces. Arguments select sections; it exits 1 if a goal is missed.
 
-mod bridge;
 mod api;
+mod bridge;
 mod files;
 mod loads;
 mod network;

@@ -1,5 +1,6 @@
 //! What to run. A failure file is a scenario too, with a seed and the rules that fired.
 
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -61,6 +62,7 @@ pub struct Scenario {
     pub vector: Option<Vector>,
     pub java: Option<Java>,
     pub python: Option<Python>,
+    pub(crate) endpoints: Option<Ports>,
     /// Whichever of its siblings leads takes this node's part in the rules.
     pub leader: Option<Leader>,
     #[serde(default, rename = "node", skip_serializing_if = "Vec::is_empty")]
@@ -74,6 +76,18 @@ pub struct Scenario {
 pub enum CommandLine {
     Shell(String),
     Arguments(Vec<String>),
+}
+
+/// Where on each host's loopback the run takes events from inspectors of the user's own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as { rest = 10080 }")]
+pub(crate) struct Ports {
+    pub rest: Option<NonZeroU16>,
+    pub protobuf: Option<NonZeroU16>,
+    pub syslog: Option<NonZeroU16>,
+    /// Ends the workload once every entity that spoke protobuf has reported its exit.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub until_exits: bool,
 }
 
 impl Scenario {
@@ -108,6 +122,7 @@ impl Scenario {
             vector: None,
             java: None,
             python: None,
+            endpoints: None,
             leader: None,
             nodes: Vec::new(),
             rules: Vec::new(),

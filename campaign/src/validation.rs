@@ -32,6 +32,17 @@ impl Scenario {
             "nodes need hosts of their own, so they cannot use the host network"
         );
 
+        if let Some(ports) = self.endpoints {
+            ensure!(
+                !self.host_network,
+                "`endpoints` need the run's own network; on the machine's, use `nmz serve`"
+            );
+            ensure!(
+                !ports.until_exits || ports.protobuf.is_some(),
+                "`until_exits` needs a port for `protobuf`"
+            );
+        }
+
         if let Some(fault) = self.faults.iter().find(|fault| fault.is_crash()) {
             ensure!(
                 !self.is_bare() || self.judges_leftovers(),

@@ -76,3 +76,50 @@ fn a_syslog_line_fires_a_rule_and_runs_nothing_itself() {
     eventually("the rule fires", || lab.path("fired").exists());
     assert_eq!((lab.read("fired").as_str(), lab.path("run").exists()), ("127.0.0.2\n", false));
 }
+
+#[test]
+fn a_run_takes_events_on_each_node_s_loopback() {
+    let lab = Lab::new();
+    let post = r#"import json, urllib.request as web
+base = "http://127.0.0.1:10080/api/v3"
+event = {"class": "FilesystemEvent", "entity": "e", "uuid": "u", "deferred": True, "option": {"op": "pre-fsync", "path": "wal"}}
+web.urlopen(f"{base}/events/e/u", json.dumps(event).encode())
+exit(json.load(web.urlopen(f"{base}/actions/e"))["class"] != "EventAcceptanceAction")"#;
+    lab.write("post.py", post);
+    let scenario = r#"
+        faults = ["io-error"]
+        workload = "/usr/bin/python3 post.py"
+        endpoints = { rest = 10080, syslog = 514 }
+        [[node]]
+        name = "db"
+        command = "logger -n 127.0.0.1 -d -P 514 elected; exec sleep 60"
+        ready = { command = "test -e $NMZ_WORKING_DIR/heard" }
+        [[rule]]
+        when = { boot = true, node = "db", log = "elected" }
+        do = { shell = "touch $NMZ_WORKING_DIR/heard" }
+        [[rule]]
+        when = { node = "client", op = "fsync", path = "wal" }
+        do = "io-error""#;
+    lab.write("nmz.toml", scenario);
+    lab.sh("nmz replay nmz.toml").exits(1).says("workload exited 1").says("2 of 2 rules fired");
+}
+
+#[test]
+fn a_run_ends_once_every_entity_has_reported_its_exit() {
+    let lab = Lab::new();
+    let entities = r#"import socket, struct, time
+def send(entity, event):
+    frame = b"\x0a\x01" + entity + b"\x10\x01\x18\x00\x20\x00\x28\x01\x3a" + bytes([len(event)]) + event
+    link = socket.create_connection(("127.0.0.1", 10000))
+    link.sendall(struct.pack("<I", len(frame)) + frame)
+    return link
+CALL, EXIT = b"\x08\x01\x12\x03\x0a\x01f", b"\x08\x03\x22\x02\x08\x00"
+send(b"a", CALL).recv(8); send(b"b", CALL).recv(8)
+send(b"a", EXIT); send(b"b", CALL).recv(8)
+open("done", "w"); send(b"b", EXIT); time.sleep(600)"#;
+    lab.write("entities.py", entities);
+    let keys = "workload = '/usr/bin/python3 entities.py'\ncheck = 'test -e done'\ntimeout = '30s'";
+    lab.write("nmz.toml", &format!("{keys}\nendpoints = {{ protobuf = 10000, until_exits = true }}"));
+    let summary = lab.sh("nmz run --json --runs 1 .").succeeds().json();
+    assert_eq!((&summary["events"]["app"], &summary["events"]["net"]), (&3.into(), &0.into()));
+}

@@ -142,7 +142,11 @@ impl Signal {
                 let params = option["params"].as_object().into_iter().flatten();
                 arguments =
                     Vec::from_iter(params.map(|(name, value)| format!("{name}={}", shown(value)))).join(", ");
-                let detail = Detail::Function { thread: text(&option["thread_name"]), text: &arguments, is_alone: false };
+                let detail = Detail::Function {
+                    thread: text(&option["thread_name"]),
+                    text: &arguments,
+                    is_alone: false,
+                };
                 (op, text(&option["function_name"]).to_owned(), detail)
             }
             Class::Nop => return Ok(None),

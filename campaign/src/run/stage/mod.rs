@@ -1,7 +1,9 @@
 //! Where a run takes place: its hosts and folders, with the inspectors in position.
 
 mod agents;
+mod endpoints;
 mod folders;
+mod front;
 mod network;
 mod threads;
 
@@ -66,6 +68,7 @@ pub struct Stage<'a> {
     pub tracer: Option<Tracer>,
     scanners: Vec<Scanner>,
     agents: Option<inspector_app::Inspector>,
+    endpoints: Option<orchestrator_api::Endpoints>,
 }
 
 impl<'a> Stage<'a> {
@@ -87,6 +90,7 @@ impl<'a> Stage<'a> {
             tracer,
             scanners: Vec::new(),
             agents: None,
+            endpoints: None,
         };
         if !scenario.host_network {
             stage.prepare_network()?;

@@ -9,12 +9,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use inspector_net::{Config, Inspector, Links, Receiver, Traffic};
+use inspector_net::{Config, Inspector, Links, Traffic};
 use nix::unistd::gethostname;
-use orchestrator_core::{Answer, Event, Fault, Layer, Op, Orchestrator, Report, Rule};
+use orchestrator_core::{Event, Fault, Layer, Orchestrator, Rule};
 use sandbox::{connections, mounts};
 
 use super::Stage;
+use super::front::Front;
 use crate::extension;
 use crate::node::MAIN;
 
@@ -62,7 +63,7 @@ impl Stage<'_> {
             duplicates: scenario.faults.contains(&Fault::Duplicate),
             capture: capture.map(Into::into),
         };
-        self.packets = Some(Inspector::start(config, Arc::clone(&self.orchestrator))?);
+        self.packets = Some(Inspector::start(config, self.packet_orchestrator())?);
         Ok(())
     }
 
@@ -108,12 +109,16 @@ impl Stage<'_> {
         let looks_at_unsynced = self.scenario.rules.iter().any(Rule::looks_at_unsynced)
             || self.scenario.faults.contains(&Fault::PowerLoss)
             || extension::is_used(self.scenario);
-        match self.packets.as_ref().filter(|_| looks_at_unsynced) {
-            Some(packets) => {
-                Arc::new(PacketsFirst(Arc::clone(packets.receiver()), Arc::clone(&self.orchestrator)))
+        let Some(packets) = self.packets.as_ref().filter(|_| looks_at_unsynced) else {
+            return Arc::clone(&self.orchestrator);
+        };
+        let receiver = Arc::clone(packets.receiver());
+        Front::before(&self.orchestrator, move |event: &Event<'_>| {
+            if !event.op.is_minor() {
+                receiver.catch_up();
             }
-            None => Arc::clone(&self.orchestrator),
-        }
+            None
+        })
     }
 
     pub fn catch_up_with_packets(&self) {
@@ -122,32 +127,5 @@ impl Stage<'_> {
 
     fn set_power(&self, place: usize, is_on: bool) -> Result<()> {
         self.links().map_or(Ok(()), |links| links.set_power(self.places[place].address.into(), is_on))
-    }
-}
-
-struct PacketsFirst(Arc<Receiver>, Arc<dyn Orchestrator>);
-
-impl Orchestrator for PacketsFirst {
-    fn submit(&self, event: &Event<'_>) -> Answer<'_> {
-        if !event.op.is_minor() {
-            self.0.catch_up();
-        }
-        self.1.submit(event)
-    }
-
-    fn watches(&self, node: &str, op: Op, target: &str) -> bool {
-        self.1.watches(node, op, target)
-    }
-
-    fn calm(&self) {
-        self.1.calm();
-    }
-
-    fn seed(&self) -> u64 {
-        self.1.seed()
-    }
-
-    fn report(&self) -> Report {
-        self.1.report()
     }
 }

@@ -52,6 +52,8 @@ enum Message {
     ChildEnded,
     /// A node printed its `ready` line.
     Ready,
+    /// Every entity of the endpoints has reported its exit.
+    Exits,
     Order(Order),
     Control(Request, Answer),
     Judged(Result<Judgement>),
@@ -107,6 +109,7 @@ struct Supervisor<'a> {
     excused: Arc<Mutex<HashSet<String>>>,
     /// A bare command was crashed, so how it ended says nothing.
     cut_off: bool,
+    have_all_exited: bool,
     oracles: Oracles,
     /// How the workload ended, if oracles are to judge it.
     ending: Option<ExitStatus>,
@@ -161,6 +164,8 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
         drop(requests.send(Message::Control(request, answer)));
         answered.recv().context("the run is over")?
     })?;
+    let exits = post.clone();
+    stage.serve_endpoints(move || drop(exits.send(Message::Exits)))?;
     for (index, place) in stage.crashable() {
         survey.lock().disks.insert(place.name.clone(), stage.disks_of(index).cloned().collect());
     }
@@ -187,6 +192,7 @@ pub fn supervise(scratch: &Path, signals: Signals, campaign: &UnixStream) -> Res
         own_logs: Vec::new(),
         excused,
         cut_off: false,
+        have_all_exited: false,
         oracles,
         ending: None,
         collapses: Vec::new(),
@@ -339,6 +345,7 @@ impl Supervisor<'_> {
             Some(Message::Broken(error)) => return Err(Stop::Error(error)),
             Some(Message::Order(order)) => self.carry_out(order)?,
             Some(Message::Control(request, answer)) => self.obey(request, answer),
+            Some(Message::Exits) => self.have_all_exited = self.workload_started.is_some(),
             Some(Message::Cancel) => return Err(Stop::Cancelled),
             Some(Message::Ready | Message::Judged(_)) | None => {}
         }

@@ -38,13 +38,13 @@ impl Supervisor<'_> {
         };
         self.stage.scan_threads(client)?;
         self.step = ("workload".to_owned(), "workload did not finish".to_owned());
-        let was_idle = self.stop_if_idle(workload)?;
-        if !was_idle {
+        let was_stopped = self.stop_when_over(workload)?;
+        if !was_stopped {
             self.watch_for_deadlock(workload)?;
         }
         let status = self.await_exit(workload)?;
         if !self.is_left_to_check(status) {
-            self.judge_exit(status, was_idle)?;
+            self.judge_exit(status, was_stopped)?;
         }
         self.workload_length = self.workload_started.map(|started| started.elapsed());
         self.wind_down()?;
@@ -68,16 +68,20 @@ impl Supervisor<'_> {
         if is_due { self.await_nodes() } else { Ok(()) }
     }
 
-    fn judge_exit(&mut self, status: ExitStatus, was_idle: bool) -> Result<(), Stop> {
+    fn judge_exit(&mut self, status: ExitStatus, was_stopped: bool) -> Result<(), Stop> {
         self.ending = Some(status);
         if self.oracles.fault.is_some() {
             // A machine that has crashed may just fall silent.
-            if !status.success() && (!was_idle || self.collapses.is_empty()) {
+            if !status.success() && (!was_stopped || self.collapses.is_empty()) {
                 self.collapses.push(("workload".to_owned(), status));
             }
             return Ok(());
         }
-        if was_idle || self.scenario.vector.is_some() { Ok(()) } else { require_success("workload", status) }
+        if was_stopped || self.scenario.vector.is_some() {
+            Ok(())
+        } else {
+            require_success("workload", status)
+        }
     }
 
     /// A node may still be giving up on an I/O error. The check is repeated once it is back.
@@ -135,17 +139,23 @@ impl Supervisor<'_> {
         self.cut_off || (scenario.is_bare() && scenario.judges_leftovers() && has_given_up)
     }
 
-    /// Returns whether it was stopped for being idle.
-    fn stop_if_idle(&mut self, workload: Pid) -> Result<bool, Stop> {
-        let Some(limit) = self.scenario.idle.map(|idle| idle.0) else { return Ok(false) };
-        while self.awaited.get(&workload) == Some(&None) {
-            let left = limit.saturating_sub(self.core.idle());
-            if left.is_zero() {
-                self.note(format!("stop the workload, after no event for {}", brief(limit)));
-                self.stage.halt(&[self.stage.client()], || ());
-                return Ok(true);
-            }
-            self.attend(Some(Instant::now() + left))?;
+    /// For a workload that does not end by itself. Returns whether it was stopped.
+    fn stop_when_over(&mut self, workload: Pid) -> Result<bool, Stop> {
+        let limit = self.scenario.idle.map(|idle| idle.0);
+        let awaits_exits = self.scenario.endpoints.is_some_and(|ports| ports.until_exits);
+        while (limit.is_some() || awaits_exits) && self.awaited.get(&workload) == Some(&None) {
+            let left = limit.map(|limit| limit.saturating_sub(self.core.idle()));
+            let cause = match limit.filter(|_| left == Some(Duration::ZERO)) {
+                Some(limit) => format!("after no event for {}", brief(limit)),
+                None if awaits_exits && self.have_all_exited => "since every entity has exited".to_owned(),
+                None => {
+                    self.attend(left.map(|left| Instant::now() + left))?;
+                    continue;
+                }
+            };
+            self.note(format!("stop the workload, {cause}"));
+            self.stage.halt(&[self.stage.client()], || ());
+            return Ok(true);
         }
         Ok(false)
     }
