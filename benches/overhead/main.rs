@@ -4,6 +4,7 @@
 mod api;
 mod bridge;
 mod files;
+mod functions;
 mod loads;
 mod network;
 mod races;
@@ -38,7 +39,7 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet. Cargo sets the variable, and it would slow every `exec`.
     unsafe { env::remove_var("LD_LIBRARY_PATH") };
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 22] = [
+    let sections: [(&str, Section); 24] = [
         ("core", core),
         ("api", api::cycles),
         ("fs", files::beside_bindfs),
@@ -54,6 +55,8 @@ fn main() -> ExitCode {
         ("zoo", races::zoo),
         ("twins", races::twins),
         ("traced", races::sound_programs),
+        ("functions", functions::races),
+        ("agents", functions::costs),
         ("crash", crashes),
         ("cluster", network::clusters),
         ("search", search::beside_random),

@@ -28,10 +28,10 @@ const STRATEGIES: [&str; 8] =
     ["scatter", "hold", "threads", "disk", "reply", "packets", "outage", "disk,recovery"];
 
 #[derive(Clone, Default)]
-struct Target {
-    name: String,
-    scenario: PathBuf,
-    variables: Vec<(&'static str, String)>,
+pub struct Target {
+    pub name: String,
+    pub scenario: PathBuf,
+    pub variables: Vec<(&'static str, String)>,
 }
 
 impl Target {
@@ -40,7 +40,7 @@ impl Target {
         Self { name: name.to_owned(), scenario, variables: Vec::new() }
     }
 
-    fn with(mut self, name: &'static str, value: String) -> Self {
+    pub fn with(mut self, name: &'static str, value: String) -> Self {
         self.variables.push((name, value));
         self
     }
@@ -56,8 +56,15 @@ impl Target {
         serde_json::from_slice(&command.output().unwrap().stdout).ok()
     }
 
-    fn hunt(&self, folder: &Path, seed: usize, options: &[&str]) -> Option<Value> {
+    pub fn hunt(&self, folder: &Path, seed: usize, options: &[&str]) -> Option<Value> {
         self.nmz(folder, &[&["run", "--seed", &seed.to_string()], options].concat(), &self.scenario)
+    }
+
+    /// The percentage of runs in which the failure comes back.
+    pub fn replayed(&self, folder: &Path, file: &Path) -> Option<f64> {
+        let rate =
+            &self.nmz(folder, &["replay", "--store", "fresh", "--runs", REPLAYS], file)?["replay"]["rate"];
+        Some(100.0 * number(&rate["failed"]) / number(&rate["runs"]))
     }
 }
 
@@ -185,13 +192,11 @@ pub fn twins(scratch: &Path) -> bool {
 }
 
 /// Shrinks a failure, and replays the result with no store. Returns its rules and the percentage that fails.
-fn shrink_and_replay(target: &Target, folder: &Path, failure: &Value) -> Option<[f64; 2]> {
+pub fn shrink_and_replay(target: &Target, folder: &Path, failure: &Value) -> Option<[f64; 2]> {
     let file = folder.join("shrunk.toml");
     let found = Path::new(failure["file"].as_str()?);
     let shrunk = target.nmz(folder, &["shrink", "--output", file.to_str()?], found)?;
-    let replay = target.nmz(folder, &["replay", "--store", "fresh", "--runs", REPLAYS], &file)?;
-    let (rules, rate) = (shrunk["rules"].as_array()?, &replay["replay"]["rate"]);
-    let share = 100.0 * number(&rate["failed"]) / number(&rate["runs"]);
+    let (rules, share) = (shrunk["rules"].as_array()?, target.replayed(folder, &file)?);
     let sentences = String::from_iter(rules.iter().map(|rule| format!("\n    {}", rule.as_str().unwrap())));
     println!(
         "{}: {share}% after {} runs in {:.0} s{sentences}",
@@ -202,7 +207,7 @@ fn shrink_and_replay(target: &Target, folder: &Path, failure: &Value) -> Option<
     Some([rules.len() as f64, share])
 }
 
-fn judge_shrunk(targets: &[Target], results: Vec<Option<[f64; 2]>>) -> bool {
+pub fn judge_shrunk(targets: &[Target], results: Vec<Option<[f64; 2]>>) -> bool {
     let lost = targets.iter().zip(&results).filter(|(_, result)| result.is_none());
     lost.for_each(|(target, _)| println!("{}: not found, or not replayed", target.name));
     let column =
