@@ -10,8 +10,10 @@ import java.util.regex.Pattern;
 import org.jboss.byteman.agent.RuleScript;
 import org.jboss.byteman.agent.Transform;
 import org.jboss.byteman.agent.Transformer;
+import org.jboss.byteman.agent.check.ClassChecker;
 import org.jboss.byteman.modules.NonModuleSystem;
 import org.jboss.byteman.objectweb.asm.ClassReader;
+import org.jboss.byteman.objectweb.asm.ClassWriter;
 import org.jboss.byteman.objectweb.asm.Opcodes;
 import org.jboss.byteman.objectweb.asm.Type;
 import org.jboss.byteman.objectweb.asm.tree.ClassNode;
@@ -73,11 +75,11 @@ public final class Agent extends Transformer {
             if (name == null) {
                 return null;
             }
-            if (loader != null && loader != ClassLoader.getPlatformClassLoader()) {
-                writeRules(name.replace('/', '.'), bytes);
-            }
+            // Reflection makes classes of the JDK's in loaders of their own.
+            boolean isOfJdk = loader == null || loader == ClassLoader.getPlatformClassLoader() || name.startsWith("jdk/");
+            byte[] prepared = isOfJdk ? bytes : prepare(loader, name.replace('/', '.'), bytes);
             reportBrokenRules();
-            return super.transform(loader, name, old, domain, bytes);
+            return super.transform(loader, name, old, domain, prepared);
         } catch (Exception error) {
             Channel.tell("warning", "Byteman cannot change some classes: " + error);
             return null;
@@ -100,20 +102,25 @@ public final class Agent extends Transformer {
         }
     }
 
-    private void writeRules(String owner, byte[] bytes) throws Exception {
+    /** Writes the rules for a class, and returns it as they need it. */
+    private byte[] prepare(ClassLoader loader, String owner, byte[] bytes) throws Exception {
         if (!mayChoose(owner)) {
-            return;
+            return bytes;
         }
         ClassNode type = new ClassNode();
-        new ClassReader(bytes).accept(type, ClassReader.SKIP_CODE);
+        new ClassReader(bytes).accept(type, 0);
+        int methods = type.methods.size();
         StringBuilder script = new StringBuilder();
-        for (MethodNode method : type.methods) {
+        for (MethodNode method : List.copyOf(type.methods)) {
             String name = owner + "." + method.name;
             if ((method.access & WITHOUT_SOURCE) == 0 && SPELLABLE.matcher(name).matches() && chooses(name)) {
                 boolean isVoid = Type.getReturnType(method.desc).getSort() == Type.VOID;
                 script.append(rule(owner, method, "ENTRY", "called", ", $*"));
                 script.append(rule(owner, method, "EXIT", "returned", isVoid ? "" : ", $!"));
                 script.append(rule(owner, method, "EXCEPTION EXIT", "threw", ", $^"));
+                if ((method.access & Opcodes.ACC_SYNCHRONIZED) != 0 && !hasComputedVersion(type, loader)) {
+                    Monitors.moveInwards(type, method);
+                }
             }
         }
         synchronized (scriptRepository) {
@@ -124,6 +131,31 @@ public final class Agent extends Transformer {
                 }
             }
         }
+        if (type.methods.size() == methods) {
+            return bytes;
+        }
+        ClassWriter writer = new ClassWriter(ClassWriter.COMPUTE_MAXS);
+        type.accept(writer);
+        return writer.toByteArray();
+    }
+
+    /** Then its serialVersionUID depends on which methods are synchronized. */
+    private boolean hasComputedVersion(ClassNode type, ClassLoader loader) {
+        if (type.fields.stream().anyMatch(field -> field.name.equals("serialVersionUID"))) {
+            return false;
+        }
+        List<String> ancestors = new ArrayList<>(type.interfaces);
+        ancestors.add(type.superName);
+        for (int next = 0; next < ancestors.size(); next++) {
+            ClassChecker ancestor = getClassChecker(ancestors.get(next).replace('/', '.'), loader);
+            for (int index = 0; ancestor != null && index < ancestor.getInterfaceCount(); index++) {
+                ancestors.add(ancestor.getInterface(index));
+            }
+            if (ancestor != null && ancestor.getSuper() != null) {
+                ancestors.add(ancestor.getSuper());
+            }
+        }
+        return ancestors.stream().anyMatch(name -> name.replace('/', '.').equals("java.io.Serializable"));
     }
 
     private boolean mayChoose(String owner) {

@@ -68,25 +68,19 @@ final class Channel {
 
     private String exchange(String request) throws IOException {
         socket.write(UTF_8.encode(request.concat("\n")));
-        boolean wasInterrupted = false;
-        try {
-            for (answers.clear(); ; ) {
-                if (socket.read(answers) < 0 || !answers.hasRemaining()) {
-                    throw new IOException("nmz is gone");
-                }
-                String text = UTF_8.decode(answers.duplicate().flip()).toString().replace("wait\n", "");
-                if (text.endsWith("\n")) {
-                    return text.strip();
-                }
-                // An interrupted thread cannot wait.
-                wasInterrupted |= Thread.interrupted();
-                selector.select();
-                selector.selectedKeys().clear();
+        for (answers.clear(); ; ) {
+            if (socket.read(answers) < 0 || !answers.hasRemaining()) {
+                throw new IOException("nmz is gone");
             }
-        } finally {
-            if (wasInterrupted) {
-                Thread.currentThread().interrupt();
+            String text = UTF_8.decode(answers.duplicate().flip()).toString().replace("wait\n", "");
+            if (text.endsWith("\n")) {
+                return text.strip();
             }
+            // An interrupted thread cannot sleep, and other threads must go on seeing that it is interrupted.
+            if (selector.select() == 0) {
+                Thread.yield();
+            }
+            selector.selectedKeys().clear();
         }
     }
 }

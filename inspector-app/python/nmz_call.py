@@ -12,7 +12,7 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -35,16 +35,27 @@ def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, Mapping):
-        return {str(key): plain(item, within) for key, item in list(value.items())}
+        return {name_of(key): plain(item, within) for key, item in list(value.items())}
     if isinstance(value, Set):
         return sorted([plain(item, within) for item in list(value)], key=order)
-    if isinstance(value, list | tuple | bytes | bytearray):
+    if isinstance(value, Sequence):
         return [plain(item, within) for item in value]
     if dataclasses.is_dataclass(type(value)):
         return {field.name: plain(getattr(value, field.name), within) for field in dataclasses.fields(value)}
     if getattr(type(value), "__repr__") is object.__repr__:
-        return plain(getattr(value, "__dict__", {}), within)
+        # It is a dict, or where there are slots a pair of them.
+        state = getattr(object, "__getstate__")(value)
+        parts = state if isinstance(state, tuple) else [state]
+        return plain({key: item for part in parts for key, item in (part or {}).items()}, within)
     return str(value)
+
+
+def name_of(key: Any) -> str:
+    return json.dumps(key) if key is None or isinstance(key, bool) else str(key)
+
+
+async def listed(items: AsyncIterator[Any]) -> list[Any]:
+    return [item async for item in items]
 
 
 def order(item: Any) -> tuple[bool, Any]:
@@ -68,8 +79,8 @@ def flaws(expected: dict[str, Any], state: dict[str, Any]) -> Iterator[str]:
         yield f"it raised {raised['type']}: {raised['message']:.200}"
         return
     # An exception's message need not be given.
-    if raised and isinstance(wanted, dict):
-        state = {**state, "exception": {key: raised[key] for key in raised if key in wanted}}
+    if raised and isinstance(wanted, dict) and wanted.keys() == {"type"}:
+        state = {**state, "exception": {"type": raised["type"]}}
     for key in expected:
         yield from differences(key, expected[key], state[key])
 
@@ -84,11 +95,10 @@ def lines_of(code: CodeType) -> set[int]:
 
 def observe(function: Callable[..., Any], arguments: list[Any] | dict[str, Any]) -> dict[str, Any]:
     state = {"result": None, "exception": None, "before": plain(arguments)}
-    for lines in nmz_agent.covered.values():
-        lines.clear()
-    nmz_agent.unwanted.clear()
+    nmz_agent.start()
     try:
         result = function(**arguments) if isinstance(arguments, dict) else function(*arguments)
+        result = listed(result) if inspect.isasyncgen(result) else result
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
         state["result"] = list(result) if inspect.isgenerator(result) else result
     except BaseException as error:
@@ -96,7 +106,7 @@ def observe(function: Callable[..., Any], arguments: list[Any] | dict[str, Any])
         state["traceback"] = traceback.format_exception(error)
     covered, missed = set[int](), set[int]()
     if code := getattr(inspect.unwrap(function), "__code__", None):
-        covered = lines_of(code) & nmz_agent.covered.get(os.path.realpath(code.co_filename), set())
+        covered = lines_of(code) & nmz_agent.covered_in(code.co_filename)
         missed = lines_of(code) - covered
     after = {"result": state["result"], "after": arguments, "covered": covered, "missed": missed}
     return {**state, **plain(after)}
@@ -105,10 +115,15 @@ def observe(function: Callable[..., Any], arguments: list[Any] | dict[str, Any])
 def judge(vector: dict[str, Any]) -> dict[str, Any]:
     sys.path[:1] = map(os.path.abspath, vector["import_paths"])
     module, name = vector["module"], vector["function"]
+    # The module may have the name of one that this program has loaded.
+    sys.modules.pop(module, None)
     try:
         function: Any = importlib.import_module(module)
     except ModuleNotFoundError as error:
         return {"error": f"cannot import {module}: {error}; see `import_paths`"}
+    except Exception as error:
+        traceback.print_exc()
+        return {"flaws": [f"importing {module} raised {type(error).__name__}: {error}"]}
     for part in name.split("."):
         function = getattr(function, part, None)
     if not callable(function):

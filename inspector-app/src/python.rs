@@ -7,9 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Variable, prepend, publish, validate_patterns};
 
-const FILES: [(&str, &str); 3] = [
+const FILES: [(&str, &str); 7] = [
     ("sitecustomize.py", include_str!("../python/sitecustomize.py")),
     ("nmz_agent.py", include_str!("../python/nmz_agent.py")),
+    ("nmz_channel.py", include_str!("../python/nmz_channel.py")),
+    ("nmz_events.py", include_str!("../python/nmz_events.py")),
+    ("nmz_monitoring.py", include_str!("../python/nmz_monitoring.py")),
+    ("nmz_tracing.py", include_str!("../python/nmz_tracing.py")),
     ("nmz_call.py", include_str!("../python/nmz_call.py")),
 ];
 

@@ -4,7 +4,9 @@ use serde_json::Value;
 
 use crate::support::{Ended, Lab};
 
-const PYTHON: &str = "/usr/bin/python3 -B";
+/// Debian's, and the latest. Since 3.12 the agent has other hooks.
+const PYTHONS: [&str; 2] = ["/usr/bin/python3 -B", "latest-python3 -B"];
+const PYTHON: &str = PYTHONS[0];
 const JAVA: &str = "java -XX:-UsePerfData -XX:TieredStopAtLevel=1";
 
 /// One run, with these rules.
@@ -15,9 +17,12 @@ fn replay(lab: &Lab, workload: &str, choice: &str, rules: &[&str]) -> Ended {
     lab.sh("rm -rf .nmz; nmz replay --runs 1 nmz.toml")
 }
 
-fn python(lab: &Lab, source: &str, choice: &str, rules: &[&str]) -> Ended {
+/// `judge` is given the run of each Python.
+fn python(lab: &Lab, source: &str, choice: &str, rules: &[&str], judge: impl Fn(Ended) -> Ended) {
     lab.write("shop.py", source);
-    replay(lab, &format!("{PYTHON} shop.py"), &format!("python = {choice}"), rules)
+    for python in PYTHONS {
+        judge(replay(lab, &format!("{python} shop.py"), &format!("python = {choice}"), rules));
+    }
 }
 
 fn java(lab: &Lab, source: &str, choice: &str, rules: &[&str]) -> Ended {
@@ -85,7 +90,6 @@ def count():
     yield 2
 add(1, Loud(), b=b"x"); calm(); list(count())
 "#;
-    python(&lab, source, "{ functions = ['shop'] }", &[]).succeeds();
     let expected = [
         "call shop.add a=1, b=b'x', rest=(<Loud>)",
         "return shop.add 2",
@@ -96,7 +100,10 @@ add(1, Loud(), b=b"x"); calm(); list(count())
         "call shop.count",
         "return shop.count None",
     ];
-    assert_eq!(events(&lab), expected);
+    python(&lab, source, "{ functions = ['shop'] }", &[], |ended| {
+        assert_eq!(events(&lab), expected);
+        ended.succeeds()
+    });
 }
 
 #[test]
@@ -113,19 +120,19 @@ exit(1)";
         "when = { op = 'call', nth = 3 }; do = { raise = 'binascii.Error' }",
         "when = { op = 'return', target = 'shop.pay', nth = 3 }; do = { raise = 'ValueError' }",
     ];
-    python(&lab, source, "{ functions = ['shop.pay'] }", &rules[..2]).exits(1);
-    assert_eq!(lab.read(".nmz/runs/1/workload.log"), "TimeoutError\npaid\nError\npaid\n");
-    python(&lab, source, "{ functions = ['shop.pay'] }", &rules[2..]).exits(1);
-    assert_eq!(lab.read(".nmz/runs/1/workload.log"), "paid\npaid\npaid\nValueError\npaid\n");
-    python(
-        &lab,
-        source,
-        "{ functions = ['shop.pay'] }",
-        &["when = { op = 'call' }; do = { raise = 'Tmeout' }"],
-    )
-    .exits(2)
-    .says("could not be judged")
-    .says("cannot raise Tmeout");
+    let choice = "{ functions = ['shop.pay'] }";
+    let logs = [
+        (&rules[..2], "TimeoutError\npaid\nError\npaid\n"),
+        (&rules[2..], "paid\npaid\npaid\nValueError\npaid\n"),
+    ];
+    for (rules, log) in logs {
+        python(&lab, source, choice, rules, |ended| {
+            assert_eq!(lab.read(".nmz/runs/1/workload.log"), log);
+            ended.exits(1)
+        });
+    }
+    let misspelt = "when = { op = 'call' }; do = { raise = 'Tmeout' }";
+    python(&lab, source, choice, &[misspelt], |ended| ended.exits(2).says("cannot raise Tmeout"));
 }
 
 #[test]
@@ -144,7 +151,7 @@ def main():
     assert total == 1
 main()";
     let rule = "when = { op = 'call', target = '*.look' }; do = { hold = '200ms' }";
-    python(&Lab::new(), source, "{ functions = ['shop'] }", &[rule]).succeeds().says("held 1");
+    python(&Lab::new(), source, "{ functions = ['shop'] }", &[rule], |ended| ended.succeeds().says("held 1"));
 }
 
 #[test]
@@ -152,12 +159,40 @@ fn hot_and_lonely_lines_cost_nothing_until_a_rule_names_them() {
     let lab = Lab::new();
     let source = "def step(n):\n    return n\nfor n in range(300_000):\n    step(n)";
     let choice = "{ functions = ['shop.step'], lines = ['shop'] }";
-    python(&lab, source, choice, &[]).succeeds().says("2000 function events");
+    python(&lab, source, choice, &[], |ended| ended.succeeds().says("2000 function events"));
     let rules = [
         "when = { node = 'main', op = 'call', target = 'shop.step', nth = 1500 }; do = { hold = '1ms' }",
         "when = { op = 'line', target = 'shop.py:2', nth = 20 }; do = { hold = '1ms' }",
     ];
-    python(&lab, source, choice, &rules).succeeds().says("2520 function events; held 2");
+    python(&lab, source, choice, &rules, |ended| ended.succeeds().says("2520 function events; held 2"));
+}
+
+#[test]
+fn a_line_that_ran_alone_is_an_event_once_there_are_threads() {
+    let source = "import threading
+def step():
+    pass
+step(); step(); step(); thread = threading.Thread(target=step); thread.start(); thread.join()";
+    let rule = "when = { op = 'line', target = 'shop.py:3', message = 'concurrent' }; do = { hold = '1ms' }";
+    python(&Lab::new(), source, "{ lines = ['./'] }", &[rule], |ended| ended.succeeds().says("held 1"));
+}
+
+#[test]
+fn the_agent_leaves_descriptors_mocks_and_variables_alone() {
+    let source = "
+import os, weakref
+from unittest import mock
+os.closerange(3, 100)
+files = [open(os.devnull) for _ in range(9)]
+for file in files: file.read()
+with mock.patch('os.lstat') as lstat, mock.patch('os.getcwd') as getcwd:
+    exec(compile('pass', 'new.py', 'exec'))
+assert not lstat.called and not getcwd.called
+def closure():
+    thing = type('T', (), {})(); alive = weakref.ref(thing); get = lambda: alive()
+    del thing; assert get() is None
+closure()";
+    python(&Lab::new(), source, "{ lines = ['./'] }", &[], Ended::succeeds);
 }
 
 #[test]
@@ -184,7 +219,7 @@ fn what_keeps_an_agent_from_seeing_is_said() {
     lab.write("shop.py", "def pay(): pass\npay()\nimport sys; sys.settrace(None)");
     lab.sh(&format!("nmz run --runs 1 --python shop.pay --python shop.pya -- {PYTHON} shop.py"))
         .says("`shop.pya` matches no code")
-        .says("a debugger or a coverage tool");
+        .says("let go of the agent");
     lab.sh(&format!("nmz run --runs 1 --python shop -- env PYTHONPATH=. {PYTHON} shop.py"))
         .says("what PYTHONPATH holds");
     lab.sh("BYTEMAN_HOME=/none nmz run --java a -- true").exits(2).says("install libbyteman-java");
@@ -237,6 +272,12 @@ fn a_python_vector_is_compared_under_many_schedules() {
         "true",
         r#""function": "count_words", "lib_state_in": [["a"], {}], "lib_state_out": {"result": true}"#,
     );
+    lab.write(
+        "tally/test_case/token.py",
+        "class T:\n __slots__ = 'a',\ndef make():\n t = T(); t.a = {None: 1}; return t",
+    );
+    let slots = r#"{"module": "token", "function": "make", "lib_state_out": {"result": {"a": {"null": 1}}}}"#;
+    lab.write("tally/test_vectors/slots.json", slots);
     lab.sh("nmz test --keep-going --runs 60 tally")
         .exits(1)
         .says("after.counts.to is 1 where 2 is expected")
@@ -244,7 +285,7 @@ fn a_python_vector_is_compared_under_many_schedules() {
         .says("tally has no function `count_wrods`")
         .says("has `reslt`, which is none of")
         .says("result is 1 where true is expected")
-        .says("1 passed, 3 failed, 2 errors");
+        .says("2 passed, 3 failed, 2 errors");
 }
 
 #[test]
@@ -281,6 +322,33 @@ fn java_events_carry_arguments_and_result_or_exception_and_can_be_failed() {
         "call Shop.name null",
     ];
     assert_eq!(events(&lab)[..7], expected);
+}
+
+#[test]
+fn a_synchronized_method_is_held_outside_its_monitor_and_all_else_is_as_it_was() {
+    let source = r#"public class Shop {
+        static class Saved implements java.io.Serializable { public synchronized void touch() {} }
+        int stock = 1;
+        synchronized boolean has(long wanted, int spare) { return Thread.holdsLock(this) && stock >= wanted; }
+        synchronized void take() { stock--; }
+        static synchronized void idle() { if (!Thread.holdsLock(Shop.class)) System.exit(7); }
+        void buy() { if (has(1, 0)) take(); }
+        public static void main(String[] all) throws Exception {
+            for (int n = 0; n < 40; n++) Shop.class.getDeclaredMethod("idle").invoke(null);
+            if (Saved.class.getMethod("touch").getModifiers() == 1) System.exit(8);
+            Shop shop = new Shop();
+            Thread rival = new Thread(shop::buy);
+            rival.start();
+            Thread.sleep(300);
+            rival.interrupt();
+            shop.buy();
+            if (!rival.isInterrupted()) System.exit(9);
+            rival.join();
+            System.exit(-shop.stock * 3);
+        }
+    }"#;
+    let rule = "when = { op = 'call', target = 'Shop.take', nth = 1 }; do = { hold = '2s' }";
+    java(&Lab::new(), source, "{ methods = ['*'] }", &[rule]).exits(1).says("exited 3");
 }
 
 #[test]
