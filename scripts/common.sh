@@ -78,6 +78,21 @@ need_old_releases() {
     [ -d "$target/tools/pysyncobj-0.3.15" ] || pip3 install -q --target "$target/tools/pysyncobj-0.3.15" pysyncobj==0.3.15
 }
 
+# from_conda NAME PACKAGE PROGRAM puts a program that Debian lacks on the PATH, as NAME. It takes micromamba.
+from_conda() {
+    [ -x "$target/tools/$2/bin/$3" ] || micromamba create -y -q -p "$target/tools/$2" -c conda-forge "$2"
+    mkdir -p "$target/tools/usr/bin"
+    ln -sf "$target/tools/$2/bin/$3" "$target/tools/usr/bin/$1"
+}
+
+need_mongodb() {
+    from_conda mongod mongodb mongod
+}
+
+need_slurm() {
+    unpack slurmctld-wlm slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 liblua5.1-0 libmunge2
+}
+
 need_java() {
     need javac:default-jdk-headless /usr/share/java/byteman.jar:libbyteman-java
 }

@@ -5,6 +5,7 @@ mod entry;
 mod lazyfs;
 mod options;
 mod session;
+mod sharding;
 mod terminal;
 
 pub use campaign::Extension;

@@ -5,10 +5,13 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use campaign::Records;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use history::{Location, Shard, Store};
 use orchestrator_core::policy::{Choice, Delay, Name};
 use orchestrator_core::{ThreadPolicy, duration};
+use sandbox::Invoker;
 
 #[derive(Args)]
 #[command(next_help_heading = "Policy")]
@@ -82,6 +85,28 @@ pub struct InspectorOptions {
     /// The node that events belong to in rules [default: fs, net or proc]
     #[arg(long, value_name = "NAME")]
     pub entity: Option<String>,
+}
+
+#[derive(Args)]
+pub struct StoreOption {
+    /// Where history, logs and failure files are kept: a folder, or a mongodb:// URL
+    #[arg(long = "store", value_name = "DIR|URL", default_value = ".nmz", env = Location::VARIABLE, hide_env_values = true)]
+    pub location: Location,
+}
+
+impl StoreOption {
+    /// A shard must know what it has done, and its machine may be gone soon after it ends.
+    const SHARD_S_PATIENCE: Duration = Duration::from_secs(300);
+
+    pub fn records(&self, shard: Option<Shard>) -> Result<Records> {
+        let patience = if shard.is_some() { Self::SHARD_S_PATIENCE } else { Duration::ZERO };
+        Ok(Records { store: Store::open(&self.location, patience)?, shard, captures: false })
+    }
+
+    pub fn existing(&self) -> Result<Store> {
+        Invoker::adopt_for_files()?;
+        Store::existing(&self.location)
+    }
 }
 
 /// Parses one of `values`, and lists them in the help.

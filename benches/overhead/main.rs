@@ -39,7 +39,7 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet. Cargo sets the variable, and it would slow every `exec`.
     unsafe { env::remove_var("LD_LIBRARY_PATH") };
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 24] = [
+    let sections: [(&str, Section); 25] = [
         ("core", core),
         ("api", api::cycles),
         ("fs", files::beside_bindfs),

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use anyhow::Result;
+use history::Store;
 use orchestrator_core::Rule;
 use orchestrator_core::policy::{Held, Orders, Plan, Yields};
 use serde::{Deserialize, Serialize};
@@ -24,12 +26,30 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
+    pub fn recall(store: &Store, topic: &str) -> Result<Option<Self>> {
+        Ok(store.recall(topic)?.map(|text| serde_json::from_str(&text)).transpose()?)
+    }
+
+    pub fn remember(&self, store: &Store, topic: &str) -> Result<()> {
+        store.remember(topic, &serde_json::to_string(self)?)
+    }
+
     pub fn note_fault(&mut self, fault: &Rule) {
         self.faults.extend((self.faults.len() < MOST_FAULTS).then(|| fingerprint(fault)));
     }
 
     pub fn has_tried(&self, fault: &Rule) -> bool {
         !self.faults.is_empty() && self.faults.contains(&fingerprint(fault))
+    }
+
+    /// Takes in what other shards have tried. Their failures are theirs to try again.
+    pub fn absorb(&mut self, other: Self) {
+        self.yields.absorb(other.yields);
+        for (kind, turns) in other.held {
+            self.held.entry(kind).and_modify(|own| *own = turns.max(*own)).or_insert(turns);
+        }
+        self.orders.extend(other.orders);
+        self.faults.extend(other.faults.into_iter().take(MOST_FAULTS.saturating_sub(self.faults.len())));
     }
 
     pub fn note_failure(&mut self, signature: String, plan: Plan) {
@@ -41,6 +61,6 @@ impl Memory {
     }
 }
 
-fn fingerprint(fault: &Rule) -> u64 {
+pub(crate) fn fingerprint(fault: &Rule) -> u64 {
     xxh3_64(fault.to_string().as_bytes())
 }

@@ -5,14 +5,16 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use history::Verdict;
+use history::{Shard, Verdict};
 use orchestrator_core::policy::{Choice, Strategy};
 use orchestrator_core::{Dice, ThreadPolicy};
 use parking_lot::{Mutex, RwLock};
 
 use crate::agenda::{Agenda, Move};
 use crate::conduct::{admit, build, jobs_that_fit};
+use crate::memory::Memory;
 use crate::run::{Failing, Job, Keeping, Log, Outcome};
+use crate::shard::alongside;
 use crate::summary::Ledger;
 use crate::trials::Runner;
 use crate::{Interrupt, Observer, Records, Scenario, Summary};
@@ -25,15 +27,22 @@ const TRIES_UNDISTURBED: usize = 5;
 const TRIES_HANGING: usize = 2;
 /// A failure among parallel runs that share a folder gets this many tries to happen again alone.
 const TRIES_ALONE: usize = 3;
+/// How often shards tell each other what they have learnt.
+const SHARING: Duration = Duration::from_secs(5);
 /// Seeds stay exact in JSON, TOML and shell arithmetic.
 const SEED_BOUND: u64 = 1 << 53;
 
+#[derive(Clone)]
 pub struct Options {
     pub policy: Choice,
     /// Those that `auto` may use.
     pub strategies: Vec<Strategy>,
     /// Whether to go on from where the last campaign of the scenario ended.
     pub recalls: bool,
+    /// Whether to begin with the failures that it recalls.
+    pub retries_failures: bool,
+    /// Other shards search the same scenario meanwhile.
+    pub is_shared: bool,
     pub runs: u64,
     /// No run starts after this long.
     pub time: Option<Duration>,
@@ -44,6 +53,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn shard(&self) -> Option<&Shard> {
+        self.records.shard.as_ref().filter(|_| self.is_shared)
+    }
+
     /// Whether runs would compete for the host's ports, or for the CPU time that can be reserved.
     pub fn needs_machine(&self, scenario: &Scenario) -> bool {
         scenario.host_network
@@ -89,8 +102,8 @@ pub fn search(
         campaign.explore(&first)?;
     }
     let exhausted = campaign.is_exhausted() && !interrupt.is_raised();
-    let (ledger, (_, agenda)) = (campaign.ledger.into_inner(), campaign.agenda.into_inner());
-    if let Some(memory) = agenda.and_then(Agenda::into_memory)
+    let (ledger, (_, mut agenda)) = (campaign.ledger.into_inner(), campaign.agenda.into_inner());
+    if let Some(memory) = agenda.as_mut().and_then(Agenda::memory)
         && let Err(error) = ledger.remember(&memory, options.recalls)
     {
         observer.notice(&format!("the next campaign will not know what this one learnt: {error:#}"), None);
@@ -139,7 +152,8 @@ impl Campaign<'_> {
 
     fn explore(&self, first: &Outcome) -> Result<()> {
         let Options { policy, recalls, jobs, .. } = *self.options;
-        let memory = if recalls { self.ledger.lock().recall()? } else { Default::default() };
+        let mut memory = if recalls { self.ledger.lock().recall() } else { Memory::default() };
+        memory.failures.retain(|_| self.options.retries_failures);
         self.agenda.lock().1 = Some(Agenda::new(&self.scenario, self.options, first, memory)?);
         self.ledger.lock().usual = Some(first.report.course.clone());
         let jobs =
@@ -149,7 +163,25 @@ impl Campaign<'_> {
             let started = self.agenda.lock().0;
             self.work(Choice::Dumb, 2, started + 2, false)?;
         }
-        self.work(policy, jobs, u64::MAX, true)
+        let work = || self.work(policy, jobs, u64::MAX, true);
+        let Some(shard) = self.options.shard() else { return work() };
+        let topic = format!("{}\n{}", self.ledger.lock().scenario(), shard.campaign);
+        let share = || self.share(&topic).inspect_err(|error| log::debug!("{error:#}")).ok();
+        share();
+        let (result, _) = alongside(SHARING, || share().and(None::<()>), work);
+        share();
+        result
+    }
+
+    /// Of two shards that write at once one loses, and makes up for it the next time.
+    fn share(&self, topic: &str) -> Result<()> {
+        let store = &self.options.records.store;
+        let shared = Memory::recall(store, topic)?.unwrap_or_default();
+        let own = self.agenda.lock().1.as_mut().and_then(|agenda| {
+            agenda.absorb(shared);
+            agenda.memory()
+        });
+        own.map_or(Ok(()), |own| own.remember(store, topic))
     }
 
     /// A bare command was not written to share its working directory with copies of itself.

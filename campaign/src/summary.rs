@@ -2,13 +2,12 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File};
-use std::io::{self, Seek};
-use std::path::{Path, PathBuf};
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use history::{CampaignId, RunId, Store, Verdict};
+use anyhow::{Result, ensure};
+use history::{Campaign, Content, Receipt, RunId, Shard, Store, Verdict};
 use orchestrator_core::policy::{Choice, orders};
 use orchestrator_core::{Course, Layer, Rule, Tally};
 
@@ -22,8 +21,11 @@ use crate::{Scenario, interleaving};
 pub const FAILURE_FILE: &str = "failure.toml";
 const CAPTURE_FILE: &str = "packets.pcapng";
 
+#[derive(Clone)]
 pub struct Records {
-    pub store: PathBuf,
+    pub store: Store,
+    /// What its runs are filed under.
+    pub shard: Option<Shard>,
     /// Saves each run's packets.
     pub captures: bool,
 }
@@ -70,7 +72,8 @@ impl Summary {
 
 /// A run that did not pass.
 pub struct Finding {
-    pub run: RunId,
+    /// `None` while it waits for a server that is away.
+    pub run: Option<RunId>,
     pub attempt: u64,
     /// Since the campaign began.
     pub after: Duration,
@@ -98,16 +101,13 @@ const SHOWN_OF_CAUSE: usize = 5;
 const SHOWN_LINE_LENGTH: usize = 400;
 
 pub(crate) struct Ledger<'a> {
-    store: Store,
-    store_folder: &'a Path,
-    campaign: CampaignId,
+    store: &'a Store,
+    campaign: Campaign,
     observer: &'a dyn Observer,
     started: Instant,
     warned: Vec<String>,
     /// Those that any run has had.
     orders: HashSet<u64>,
-    /// As TOML.
-    scenario: String,
     /// The course of an undisturbed run, which shows what differs from run to run.
     pub usual: Option<Course>,
     pub summary: Summary,
@@ -115,32 +115,26 @@ pub(crate) struct Ledger<'a> {
 
 impl<'a> Ledger<'a> {
     pub fn open(
-        Records { store: folder, captures }: &'a Records,
+        Records { store, shard, captures }: &'a Records,
         scenario: &Scenario,
         policy: Choice,
         seed: u64,
         observer: &'a dyn Observer,
     ) -> Result<Self> {
         ensure!(!captures || scenario.inspects(Layer::Net), "--pcap needs packets to be inspected");
-        let (store, text) = (Store::open(folder)?, scenario.to_toml()?);
-        let (subject, title) = (&scenario.subject()?, &scenario.title());
-        let campaign = store.add_campaign(&history::Campaign {
-            scenario: &text,
-            subject,
-            title,
-            policy: policy.name(),
-            seed,
-        })?;
+        let mut campaign = Campaign::new(seed);
+        (campaign.scenario, campaign.subject) = (scenario.to_toml()?, scenario.subject()?);
+        (campaign.title, campaign.policy, campaign.shard) =
+            (scenario.title(), policy.name().to_owned(), shard.clone());
+        store.add_campaign(&campaign)?;
         let summary = Summary { idle_rules: scenario.rules.clone(), ..Summary::default() };
         Ok(Self {
             store,
-            store_folder: folder,
             campaign,
             observer,
             started: Instant::now(),
             warned: Vec::new(),
             orders: HashSet::new(),
-            scenario: text,
             usual: None,
             summary,
         })
@@ -154,18 +148,26 @@ impl<'a> Ledger<'a> {
         Summary { elapsed: self.elapsed(), ..self.summary }
     }
 
-    pub fn recall(&self) -> Result<Memory> {
-        let memory = self.store.recall(&self.scenario)?.map(|text| serde_json::from_str(&text)).transpose();
-        let advice = "cannot read what earlier campaigns learnt; pass --seed to do without";
-        Ok(memory.context(advice)?.unwrap_or_default())
+    /// As TOML.
+    pub fn scenario(&self) -> &str {
+        &self.campaign.scenario
+    }
+
+    pub fn recall(&self) -> Memory {
+        let complain =
+            |error: &_| self.observer.notice(&format!("the search starts afresh: {error:#}"), None);
+        Memory::recall(self.store, self.scenario())
+            .inspect_err(complain)
+            .unwrap_or_default()
+            .unwrap_or_default()
     }
 
     /// What did not build on the stored memory does not replace it.
     pub fn remember(&self, memory: &Memory, has_recalled: bool) -> Result<()> {
-        if !has_recalled && self.store.recall(&self.scenario)?.is_some() {
+        if !has_recalled && self.store.recall(self.scenario())?.is_some() {
             return Ok(());
         }
-        self.store.remember(&self.scenario, &serde_json::to_string(memory)?)
+        memory.remember(self.store, self.scenario())
     }
 
     fn failure_file(&self, job: &Job, outcome: &Outcome, reason: &str) -> Result<String> {
@@ -191,10 +193,14 @@ impl<'a> Ledger<'a> {
         let failure_file = reason.map(|reason| self.failure_file(job, outcome, reason)).transpose()?;
         let is_brief = *verdict == Verdict::Passed && job.keeping == Keeping::Brief;
         let file = |log: &'b Log| {
-            (format!("{}.log", log.name), if is_brief { log.end(BRIEF_LOG) } else { (&log.text).into() })
+            let text = if is_brief { log.end(BRIEF_LOG) } else { (&log.text).into() };
+            (format!("{}.log", log.name), Content::Text(text))
         };
         let mut files = Vec::from_iter(outcome.logs.iter().map(file));
-        files.extend(failure_file.map(|text| (FAILURE_FILE.to_owned(), text.into())));
+        files.extend(failure_file.map(|text| (FAILURE_FILE.to_owned(), Content::Text(text.into()))));
+        // The file has no other name.
+        let capture = outcome.capture.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()));
+        files.extend(capture.map(|path| (CAPTURE_FILE.to_owned(), Content::File(path.into()))));
         // The policy's decisions follow from the seed, and only a failure makes them worth their space.
         let given = Vec::from_iter(outcome.report.rules.iter().filter(|given| given.times > 0).cloned());
         let rules = if outcome.failed() { &fired } else { &given };
@@ -217,11 +223,7 @@ impl<'a> Ledger<'a> {
             trail: outcome.trail.as_ref(),
             files,
         };
-        let run = self.store.add_run(self.campaign, &record)?;
-        if let Some(capture) = &outcome.capture {
-            keep_capture(capture, &Store::run_folder(self.store_folder, run))
-                .context("cannot save the run's packets")?;
-        }
+        let Receipt { run, folder } = self.store.add_run(&self.campaign, record)?;
 
         let summary = &mut self.summary;
         summary.elapsed = self.started.elapsed();
@@ -239,7 +241,7 @@ impl<'a> Ledger<'a> {
             after: summary.elapsed,
             reason: reason.clone(),
             signature: outcome.signature(),
-            folder: Store::run_folder(self.store_folder, run),
+            folder,
             rules: (fired.iter().take(SHOWN_RULES).map(|fired| fired.rule.clone()).collect(), fired.len()),
             faults: outcome
                 .log(FAULTS_LOG)
@@ -284,12 +286,6 @@ impl Log {
         let shorten = |line: &&str| String::from_iter(line.chars().take(SHOWN_LINE_LENGTH));
         Self { text: Vec::from_iter(lines.iter().rev().map(shorten)).join("\n"), ..self }
     }
-}
-
-fn keep_capture(mut capture: &File, folder: &Path) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    capture.rewind()?;
-    io::copy(&mut capture, &mut File::create(folder.join(CAPTURE_FILE))?).map(drop)
 }
 
 fn abridged(crash: &Account) -> Account {

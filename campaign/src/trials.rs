@@ -144,6 +144,7 @@ impl Keeper {
         // Unlike its path, this link still leads to the running binary after a rebuild.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("nmz").arg(run::SUBCOMMAND).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        command.env_remove(history::Location::VARIABLE);
         Ok(Self { process: command.spawn()?, orders })
     }
 

@@ -6,4 +6,4 @@ mod suite;
 mod vector_file;
 
 pub use case::{Case, discover};
-pub use suite::{Session, Status, Test};
+pub use suite::{Session, Test};

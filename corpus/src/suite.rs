@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use campaign::{CommandLine, Finding, Interrupt, Log, Observer, Options, Scenario, Summary};
-use history::Verdict;
+use history::{Status, Verdict};
 use inspector_app::Python;
 use orchestrator_core::words::count;
 use parking_lot::Mutex;
@@ -20,16 +20,6 @@ use crate::vector_file::VectorFile;
 const VECTOR_TIMEOUT: Duration = Duration::from_secs(60);
 static MACHINE: Mutex<()> = Mutex::new(());
 const UNBUILT: &str = "the build did not succeed";
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Status {
-    #[default]
-    Passed,
-    Failed,
-    /// Says nothing about the program.
-    Error,
-    Skipped,
-}
 
 /// A build step, a scenario, a failure file or a vector.
 #[derive(Default)]
@@ -68,25 +58,22 @@ pub struct Session<'a> {
     pub test_timeout: Option<Duration>,
     pub interrupt: &'a Interrupt,
     pub on_test: &'a (dyn Fn(&Case, &Test) + Sync),
+    pub on_case: &'a (dyn Fn(&Case, &[Test]) + Sync),
 }
 
 impl Session<'_> {
-    /// Returns the tests of each case.
-    pub fn run(&self, cases: &[Case]) -> Vec<Vec<Test>> {
-        let (queue, suites) = (Mutex::new(cases.iter().enumerate()), Mutex::new(Vec::new()));
+    pub fn run(&self, cases: &[Case]) {
+        let queue = Mutex::new(cases.iter());
         let next = || queue.lock().next();
         let jobs = (self.jobs / cases.len().max(1)).max(1);
         let work = || {
-            while let Some((index, case)) = next() {
+            while let Some(case) = next() {
                 let tests =
                     Suite { session: self, case, jobs, tests: Vec::new(), builds: HashMap::new() }.run();
-                suites.lock().push((index, tests));
+                (self.on_case)(case, &tests);
             }
         };
         thread::scope(|scope| (0..self.jobs.min(cases.len())).for_each(|_| drop(scope.spawn(work))));
-        let mut suites = suites.into_inner();
-        suites.sort_by_key(|(index, _)| *index);
-        suites.into_iter().map(|(_, tests)| tests).collect()
     }
 }
 

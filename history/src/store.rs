@@ -1,164 +1,172 @@
-//! The store on disk. Several campaigns may write to it at once.
+//! The one interface to a folder and to a server.
 
-use std::borrow::Cow;
-use std::ffi::c_int;
-use std::fs::{self, File};
-use std::io::{BufWriter, IntoInnerError};
+use std::io::{BufReader, BufWriter, IntoInnerError};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use flate2::Compression;
+use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
-use orchestrator_core::{Layer, Trail};
-use rusqlite::{Connection, OptionalExtension, TransactionBehavior, ffi, params};
+use orchestrator_core::{Fired, Trail};
 
-use crate::{Campaign, Run};
+use crate::backend::{Backend, Record};
+use crate::location::public_parts;
+use crate::sqlite::{self, Sqlite};
+use crate::{Campaign, Case, Entry, Filter, Location, Receipt, Run, RunId};
 
-/// Each leads to the next format. SQLite's `user_version` says how many a store has had.
-const MIGRATIONS: [&str; 3] =
-    [include_str!("schema.sql"), include_str!("memories.sql"), include_str!("trails.sql")];
-const DATABASE: &str = "history.sqlite";
-/// With any limit, the last connection empties the journal as it closes.
-const LARGEST_JOURNAL: i64 = 8 << 20;
-const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
-
-pub type CampaignId = i64;
-pub type RunId = i64;
-
+/// Its clones share one connection.
+#[derive(Clone)]
 pub struct Store {
-    pub(crate) folder: PathBuf,
-    pub(crate) database: Connection,
+    pub(crate) backend: Arc<dyn Backend>,
+    /// Holds no password.
+    pub name: String,
 }
 
 impl Store {
-    /// Makes the store if it is not there.
-    pub fn open(folder: &Path) -> Result<Self> {
-        ensure!(
-            !folder.to_string_lossy().contains("://"),
-            "the store {} looks like a URL, but must be a folder",
-            folder.display()
-        );
-        let database =
-            connect(folder).with_context(|| format!("cannot open the store {}", folder.display()))?;
-        Ok(Self { folder: folder.to_owned(), database })
+    /// Makes the store if it is not there. A server that is away gets this long to answer, now and in [`Self::flush`].
+    pub fn open(location: &Location, patience: Duration) -> Result<Self> {
+        Self::connect(location, patience, true)
     }
 
-    pub fn existing(folder: &Path) -> Result<Self> {
-        ensure!(
-            Self::is_at(folder),
-            "there is no store at {}; `nmz run` makes one, and --store names another",
-            folder.display()
-        );
-        Self::open(folder)
+    pub fn existing(location: &Location) -> Result<Self> {
+        if let Location::Folder(folder) = location {
+            ensure!(
+                Self::is_at(folder),
+                "there is no store at {location}; `nmz run` makes one, and --store names another"
+            );
+        }
+        Self::connect(location, Duration::ZERO, false)
+    }
+
+    fn connect(location: &Location, patience: Duration, may_create: bool) -> Result<Self> {
+        let backend = match location {
+            Location::Folder(folder) => Sqlite::open(folder).map(|sqlite| Arc::new(sqlite) as _),
+            Location::Url(url) => connect_to_server(url, patience, may_create),
+        };
+        let backend = backend.with_context(|| format!("cannot open the store {location}"))?;
+        Ok(Self { backend, name: location.to_string() })
     }
 
     pub fn is_at(folder: &Path) -> bool {
-        folder.join(DATABASE).exists()
+        sqlite::is_at(folder)
     }
 
-    pub fn run_folder(store: &Path, run: RunId) -> PathBuf {
-        store.join("runs").join(run.to_string())
+    pub(crate) fn read<T>(&self, work: impl FnOnce(&dyn Backend) -> Result<T>) -> Result<T> {
+        work(&*self.backend).with_context(|| format!("cannot read the store {}", self.name))
     }
 
-    pub fn add_campaign(&self, campaign: &Campaign<'_>) -> Result<CampaignId> {
-        let insert = "INSERT INTO campaigns (scenario, subject, title, policy, seed) VALUES (?, ?, ?, ?, ?)";
-        self.database
-            .execute(
-                insert,
-                params![
-                    campaign.scenario,
-                    campaign.subject,
-                    campaign.title,
-                    campaign.policy,
-                    campaign.seed.to_string()
-                ],
-            )
-            .with_context(|| format!("cannot write to the store {}", self.folder.display()))?;
-        Ok(self.database.last_insert_rowid())
+    pub(crate) fn write<T>(&self, work: impl FnOnce(&dyn Backend) -> Result<T>) -> Result<T> {
+        work(&*self.backend).with_context(|| format!("cannot write to the store {}", self.name))
     }
 
-    /// What the last campaign of this scenario left for the next.
-    pub fn recall(&self, scenario: &str) -> Result<Option<String>> {
-        let memory =
-            self.database
-                .query_row("SELECT memory FROM memories WHERE scenario = ?", [scenario], |row| row.get(0));
-        memory.optional().with_context(|| format!("cannot read the store {}", self.folder.display()))
+    pub fn add_campaign(&self, campaign: &Campaign) -> Result<()> {
+        self.write(|backend| backend.add_campaign(campaign))
     }
 
-    pub fn remember(&self, scenario: &str, memory: &str) -> Result<()> {
-        let written =
-            self.database.execute("INSERT OR REPLACE INTO memories VALUES (?, ?)", [scenario, memory]);
-        written.map(drop).with_context(|| format!("cannot write to the store {}", self.folder.display()))
+    /// Each start of each shard of this name.
+    pub fn campaigns(&self, name: &str) -> Result<Vec<Campaign>> {
+        Ok(self
+            .read(|backend| backend.campaigns(Some(name)))?
+            .into_iter()
+            .map(|(_, campaign)| campaign)
+            .collect())
     }
 
-    /// A run appears in the database only once its files are complete.
-    pub fn add_run(&mut self, campaign: CampaignId, run: &Run<'_>) -> Result<RunId> {
-        self.try_add_run(campaign, run)
-            .with_context(|| format!("cannot write to the store {}", self.folder.display()))
+    pub fn add_run(&self, campaign: &Campaign, run: Run<'_>) -> Result<Receipt> {
+        let (entry, rules) = (Entry::new(campaign, &run), serde_json::to_string(run.rules)?);
+        let record =
+            Record { campaign, entry, rules, trail: run.trail.map(pack).transpose()?, files: run.files };
+        self.write(|backend| backend.post_run(record))
     }
 
-    fn try_add_run(&mut self, campaign: CampaignId, run: &Run<'_>) -> Result<RunId> {
-        let trail = run.trail.map(pack).transpose()?;
-        let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let events = |layer| run.tally.events(layer) as i64;
-        let insert =
-            "INSERT INTO runs (campaign, attempt, seed, disturbed, verdict, reason, seconds, cpu_seconds,
-                                        fs_events, net_events, proc_events, rules, origin, signature, witness, orders)
-                      VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
-        transaction.prepare_cached(insert)?.execute(params![
-            campaign,
-            run.attempt as i64,
-            run.seed.to_string(),
-            run.disturbed,
-            run.verdict.name(),
-            run.verdict.reason(),
-            run.length.as_secs_f64(),
-            run.cpu.as_secs_f64(),
-            events(Layer::Fs),
-            events(Layer::Net),
-            events(Layer::Proc),
-            serde_json::to_string(run.rules)?,
-            run.origin,
-            run.signature,
-            run.witness,
-            run.orders as i64,
-        ])?;
-        let id = transaction.last_insert_rowid();
-        if let Some(trail) = trail {
-            transaction.prepare_cached("INSERT INTO trails VALUES (?, ?)")?.execute(params![id, trail])?;
-        }
+    /// Waits for what is on its way to a server, unless `gives_up`. The error says where the rest waits.
+    pub fn flush(&self, gives_up: impl Fn() -> bool) -> Result<()> {
+        self.backend.flush(&gives_up)
+    }
 
-        let folder = Self::run_folder(&self.folder, id);
-        // A writer that was killed before its commit leaves files under the number that is now ours.
-        if folder.exists() {
-            fs::remove_dir_all(&folder)?;
-        }
-        let write = |(name, content): &(String, Cow<'_, str>)| {
-            fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join(name), content.as_bytes()))
+    /// The latest first.
+    pub fn runs(&self, filter: &Filter<'_>) -> Result<Vec<Entry>> {
+        self.read(|backend| backend.runs(filter))
+    }
+
+    pub fn entry(&self, run: RunId) -> Result<Entry> {
+        let latest = self.runs(&Filter { until: Some(run), limit: Some(1), ..Filter::default() })?.pop();
+        latest
+            .filter(|entry| entry.run == run)
+            .with_context(|| format!("the store {} has no run {run}", self.name))
+    }
+
+    /// How many runs have passed, failed and been errors, in the campaign of this name or else in all.
+    pub fn totals(&self, campaign: Option<&str>) -> Result<[u64; 3]> {
+        let count = |verdict| {
+            self.read(|backend| {
+                backend.count(&Filter { campaign, verdict: Some(verdict), ..Filter::default() })
+            })
         };
-        // On a full disk, half a log would take the last of the room. The lock is still ours.
-        run.files.iter().try_for_each(write).inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
-        transaction.commit()?;
-        Ok(id)
+        Ok([count("passed")?, count("failed")?, count("error")?])
+    }
+
+    pub fn rules(&self, run: RunId) -> Result<Vec<Fired>> {
+        serde_json::from_str(&self.read(|backend| backend.rules(run))?)
+            .with_context(|| format!("cannot read the rules of run {run}"))
+    }
+
+    /// Empty for an error of nmz's, and for a run from before format 3.
+    pub fn trail(&self, run: RunId) -> Result<Trail> {
+        let Some(packed) = self.read(|backend| backend.trail(run))? else { return Ok(Trail::default()) };
+        serde_json::from_reader(BufReader::new(GzDecoder::new(&packed[..])))
+            .with_context(|| format!("cannot read the events of run {run}"))
+    }
+
+    /// A folder on this machine that has the run's files.
+    pub fn folder_of(&self, run: RunId) -> Result<PathBuf> {
+        self.read(|backend| backend.folder_of(run))
+    }
+
+    /// Empty if the run has none of this name.
+    pub fn log(&self, run: RunId, name: &str) -> Result<String> {
+        Ok(std::fs::read_to_string(self.folder_of(run)?.join(format!("{name}.log"))).unwrap_or_default())
     }
 
     /// Deletes these runs, and gives their room back.
-    pub fn remove(&mut self, runs: &[RunId]) -> Result<()> {
-        // Files first, since on a full disk even deleting a row takes room.
-        for folder in
-            runs.iter().map(|run| Self::run_folder(&self.folder, *run)).filter(|folder| folder.exists())
-        {
-            fs::remove_dir_all(&folder).with_context(|| format!("cannot delete {}", folder.display()))?;
-        }
-        let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        for run in runs {
-            transaction.prepare_cached("DELETE FROM runs WHERE id = ?")?.execute([run])?;
-        }
-        transaction.commit()?;
-        self.database
-            .execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
-            .context("the runs are deleted, but the database could not be made smaller")
+    pub fn remove(&self, runs: &[RunId]) -> Result<()> {
+        self.write(|backend| backend.remove(runs))
+    }
+
+    /// What the search has learnt about a scenario.
+    pub fn recall(&self, topic: &str) -> Result<Option<String>> {
+        self.read(|backend| backend.recall(topic))
+    }
+
+    pub fn remember(&self, topic: &str, memory: &str) -> Result<()> {
+        self.write(|backend| backend.remember(topic, memory))
+    }
+
+    pub fn put_case(&self, case: &Case) -> Result<()> {
+        self.write(|backend| backend.put_case(case))
+    }
+
+    /// In the order of their names.
+    pub fn cases(&self, campaign: &str) -> Result<Vec<Case>> {
+        self.read(|backend| backend.cases(Some(campaign), 0))
+    }
+
+    /// Those with a test that failed or was an error.
+    pub fn troubled_cases(&self, campaign: &str) -> Result<Vec<Case>> {
+        self.read(|backend| backend.cases(Some(campaign), Case::TROUBLED))
+    }
+}
+
+#[cfg_attr(not(feature = "mongodb"), expect(unused_variables))]
+fn connect_to_server(url: &str, patience: Duration, may_create: bool) -> Result<Arc<dyn Backend>> {
+    let (scheme, place) =
+        public_parts(url).context("write `/`, `?` and `@` in a password or an option as %2F, %3F and %40")?;
+    ensure!(["mongodb", "mongodb+srv"].contains(&scheme), "a store is a folder, or a mongodb:// URL");
+    cfg_select! {
+        feature = "mongodb" => Ok(Arc::new(crate::server::Server::connect(url, place, patience, may_create)?)),
+        _ => Err(anyhow::anyhow!("this nmz was built without MongoDB; install it with `--features mongodb`")),
     }
 }
 
@@ -166,46 +174,4 @@ fn pack(trail: &Trail) -> Result<Vec<u8>> {
     let mut packer = BufWriter::new(GzEncoder::new(Vec::new(), Compression::fast()));
     serde_json::to_writer(&mut packer, trail)?;
     Ok(packer.into_inner().map_err(IntoInnerError::into_error)?.finish()?)
-}
-
-fn connect(folder: &Path) -> Result<Connection> {
-    if !folder.exists() {
-        fs::create_dir_all(folder)?;
-        fs::write(folder.join(".gitignore"), "*\n")?;
-    }
-    // SQLite does not wait for a busy database while it changes the journal mode.
-    let lock = File::open(folder)?;
-    lock.lock()?;
-    ensure!(
-        Store::is_at(folder) || !folder.join("runs").exists(),
-        "it holds `runs` but no {DATABASE}, and nmz will not overwrite those; name another folder with --store"
-    );
-    let database = Connection::open(folder.join(DATABASE))?;
-    database.busy_timeout(BUSY_TIMEOUT)?;
-    // Even a reader needs SQLite's side files, and on a full disk it could not make them.
-    let mut keeps: c_int = 1;
-    // SAFETY: the handle is open, and this control reads one int.
-    unsafe {
-        ffi::sqlite3_file_control(
-            database.handle(),
-            c"main".as_ptr(),
-            ffi::SQLITE_FCNTL_PERSIST_WAL,
-            (&raw mut keeps).cast(),
-        )
-    };
-    database.pragma_update(None, "journal_size_limit", LARGEST_JOURNAL)?;
-    let (format, latest) =
-        (database.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))?, MIGRATIONS.len());
-    ensure!(
-        format as usize <= latest,
-        "it has format {format}, and this nmz reads formats up to {latest}; upgrade nmz"
-    );
-    for (next, migration) in (1..).zip(MIGRATIONS).skip(format as usize) {
-        database.execute_batch(&format!(
-            "PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {migration} PRAGMA user_version = {next}; COMMIT;"
-        ))?;
-    }
-    database.pragma_update(None, "foreign_keys", true)?;
-    database.pragma_update(None, "synchronous", "NORMAL")?;
-    Ok(database)
 }

@@ -1,15 +1,16 @@
 //! What `nmz run`, `replay` and `shrink` do around their runs.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use campaign::{Interrupt, Records, Summary};
 use clap::Args;
+use history::{Shard, Store};
 use sandbox::Signals;
 use serde_json::Value;
 
 use crate::entry::ERROR;
+use crate::options::StoreOption;
 use crate::terminal::Progress;
 
 /// What a shell reports after Ctrl-C.
@@ -17,9 +18,8 @@ pub const INTERRUPTED: u8 = 130;
 
 #[derive(Args)]
 pub struct Common {
-    /// Where history, logs and failure files are kept
-    #[arg(long, value_name = "DIR", default_value = ".nmz")]
-    pub store: PathBuf,
+    #[command(flatten)]
+    pub store: StoreOption,
     /// Prints one JSON object on standard output, and all else on standard error
     #[arg(long)]
     json: bool,
@@ -36,6 +36,7 @@ pub struct Output {
 
 /// Does `work` with a progress bar, until a signal asks to stop. Also returns whether one did.
 pub fn conduct<T>(
+    store: &Store,
     runs: Option<u64>,
     work: impl FnOnce(&Interrupt, &Progress) -> Result<T>,
 ) -> Result<(T, bool)> {
@@ -47,7 +48,11 @@ pub fn conduct<T>(
             on_signal.raise();
         }
     });
-    Ok((work(&interrupt, &Progress::new(runs))?, !was_signalled.is_empty()))
+    let (result, is_interrupted) = (work(&interrupt, &Progress::new(runs)), !was_signalled.is_empty());
+    if let Err(error) = store.flush(|| !was_signalled.is_empty()) {
+        log::warn!("{error:#}");
+    }
+    Ok((result?, is_interrupted))
 }
 
 impl Common {
@@ -64,8 +69,8 @@ impl Common {
 }
 
 impl Output {
-    pub fn records(&self) -> Records {
-        Records { store: self.common.store.clone(), captures: self.pcap }
+    pub fn records(&self, shard: Option<Shard>) -> Result<Records> {
+        Ok(Records { captures: self.pcap, ..self.common.store.records(shard)? })
     }
 
     /// Prints the result, and returns the exit status.

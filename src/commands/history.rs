@@ -1,32 +1,19 @@
-//! `nmz list`, `show`, `report` and `prune`
+//! `nmz list`, `show`, `report`, `prune` and `merge`
 
 use std::io::{self, BufWriter, ErrorKind, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use history::{Entry, Filter, RunId, Store, report};
+use history::{Entry, Filter, Location, RunId, Store, report};
 use orchestrator_core::words::count;
 use orchestrator_core::{Layer, Step, Trail, duration};
 use sandbox::Invoker;
 
-use crate::options::one_of;
+use crate::options::{StoreOption, one_of};
 use crate::terminal::runs::{self, Portrait};
-
-#[derive(Args)]
-struct Place {
-    /// Where history, logs and failure files are kept
-    #[arg(long, value_name = "DIR", default_value = ".nmz")]
-    store: PathBuf,
-}
-
-impl Place {
-    fn open(&self) -> Result<Store> {
-        Invoker::adopt_for_files()?;
-        Store::existing(&self.store)
-    }
-}
+use crate::terminal::{junit, shards};
 
 /// Lists past runs, the latest last
 #[derive(Args)]
@@ -34,6 +21,9 @@ pub struct List {
     /// Only the runs that failed
     #[arg(long)]
     failed: bool,
+    /// Only those of the campaign with this name
+    #[arg(long, value_name = "NAME")]
+    campaign: Option<String>,
     /// How many of the latest, or 0 for all
     #[arg(short = 'n', long, value_name = "N", default_value = "30")]
     limit: u32,
@@ -41,7 +31,7 @@ pub struct List {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    place: Place,
+    store: StoreOption,
 }
 
 /// Shows a run: its verdict, what nmz did, its log, and the orders that go with its failure
@@ -69,7 +59,7 @@ pub struct Show {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    place: Place,
+    store: StoreOption,
 }
 
 /// Writes one HTML file with an overview, and a timeline for each kind of failure
@@ -83,8 +73,14 @@ pub struct Report {
     /// Writes one run as a trace that Perfetto opens
     #[arg(long)]
     trace: bool,
+    /// Only the runs of the campaign with this name
+    #[arg(long, value_name = "NAME")]
+    campaign: Option<String>,
+    /// Also writes what the campaign's shards came to as JUnit XML
+    #[arg(short = 'x', long, value_name = "FILE", requires = "campaign")]
+    junit_xml: Option<PathBuf>,
     #[command(flatten)]
-    place: Place,
+    store: StoreOption,
 }
 
 /// Deletes old runs that passed
@@ -100,7 +96,20 @@ pub struct Prune {
     #[arg(long)]
     failures: bool,
     #[command(flatten)]
-    place: Place,
+    store: StoreOption,
+}
+
+/// Adds other stores to this one. A run that is there already is not added again
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  nmz merge shards/* && nmz report --campaign nightly-412 --junit-xml results.xml"
+)]
+pub struct Merge {
+    /// Folders, or mongodb:// URLs
+    #[arg(required = true)]
+    sources: Vec<Location>,
+    #[command(flatten)]
+    store: StoreOption,
 }
 
 const KEPT: usize = 200;
@@ -119,14 +128,15 @@ fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<u8> {
     }
 }
 
-pub fn list(List { failed, limit, json, place }: &List) -> Result<u8> {
-    let store = place.open()?;
+pub fn list(List { failed, campaign, limit, json, store }: &List) -> Result<u8> {
+    let store = store.existing()?;
     let filter = Filter {
+        campaign: campaign.as_deref(),
         verdict: failed.then_some("failed"),
         limit: Some(*limit).filter(|limit| *limit > 0),
         ..Filter::default()
     };
-    let (mut entries, totals) = (store.runs(&filter)?, store.totals()?);
+    let (mut entries, totals) = (store.runs(&filter)?, store.totals(filter.campaign)?);
     entries.reverse();
     print(
         |out| if *json { runs::list_json(out, &entries, totals) } else { runs::list(out, &entries, totals) },
@@ -134,8 +144,8 @@ pub fn list(List { failed, limit, json, place }: &List) -> Result<u8> {
 }
 
 pub fn show(arguments: &Show) -> Result<u8> {
-    let Show { run, events, nodes, layers, from, to, json, place } = arguments;
-    let store = place.open()?;
+    let Show { run, events, nodes, layers, from, to, json, store } = arguments;
+    let store = store.existing()?;
     let (entry, trail) = (store.entry(*run)?, store.trail(*run)?);
     let mut known = Vec::from_iter(trail.kinds.iter().map(|kind| &*kind.class.node));
     known.sort_unstable();
@@ -166,30 +176,66 @@ impl Show {
     }
 }
 
-pub fn report(Report { runs, output, trace, place }: Report) -> Result<u8> {
-    let (store, mut text) = (place.open()?, Vec::new());
+pub fn report(Report { runs, output, trace, campaign, junit_xml, store }: Report) -> Result<u8> {
+    let (store, mut text) = (store.existing()?, Vec::new());
+    let campaign = campaign.as_deref();
+    if let Some(name) = campaign {
+        ensure!(!store.campaigns(name)?.is_empty(), "the store {} has no campaign `{name}`", store.name);
+    }
+    if let Some((name, path)) = campaign.zip(junit_xml) {
+        let mut xml = Vec::new();
+        junit::write(&mut xml, &shards::cases(&store, name)?)?;
+        save(&path, &xml)?;
+    }
     match runs[..] {
         [run] if trace => report::write_trace(&store.trail(store.entry(run)?.run)?, &mut text)?,
         _ if trace => bail!("--trace needs one run, as in `nmz report 23 --trace`"),
         _ => {
-            ensure!(store.totals()? != [0; 3], "the store {} has no runs", place.store.display());
-            report::write_page(&store, &runs, &mut text)?;
+            ensure!(
+                campaign.is_some() || store.totals(None)? != [0; 3],
+                "the store {} has no runs",
+                store.name
+            );
+            report::write_page(&store, campaign, &runs, &mut text)?;
         }
     }
     let path = output.unwrap_or_else(|| if trace { "nmz-trace.json" } else { "nmz-report.html" }.into());
-    std::fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
-    log::info!("wrote {}", path.display());
-    Ok(0)
+    save(&path, &text).map(|()| 0)
 }
 
-pub fn prune(Prune { keep, older_than, failures, place }: &Prune) -> Result<u8> {
-    let mut store = place.open()?;
+fn save(path: &Path, content: &[u8]) -> Result<()> {
+    std::fs::write(path, content).with_context(|| format!("cannot write {}", path.display()))?;
+    log::info!("wrote {}", path.display());
+    Ok(())
+}
+
+pub fn merge(Merge { sources, store }: &Merge) -> Result<u8> {
+    Invoker::adopt_for_files()?;
+    let sources = sources.iter().map(Store::existing).collect::<Result<Vec<_>>>()?;
+    let store = store.records(None)?.store;
+    let size = || anyhow::Ok(store.totals(None)?.iter().sum::<u64>());
+    let before = size()?;
+    sources.iter().try_for_each(|source| store.merge(source))?;
+    store.flush(|| false)?;
+    let after = size()?;
+    print(|out| {
+        writeln!(
+            out,
+            "added {} to {}, which has {after}",
+            count(after.saturating_sub(before), "run"),
+            store.name
+        )
+    })
+}
+
+pub fn prune(Prune { keep, older_than, failures, store }: &Prune) -> Result<u8> {
+    let store = store.existing()?;
     let verdict = (!failures).then_some("passed");
     let latest = store.runs(&Filter { verdict, ..Filter::default() })?;
     let spared = keep.unwrap_or(if older_than.is_some() { 0 } else { KEPT });
     let until = Some(latest.get(spared).map_or(0, |entry: &Entry| entry.run));
     let doomed = store.runs(&Filter { verdict, until, older_than: *older_than, ..Filter::default() })?;
     store.remove(&Vec::from_iter(doomed.iter().map(|entry| entry.run)))?;
-    let left = store.totals()?.iter().sum::<u64>();
+    let left = store.totals(None)?.iter().sum::<u64>();
     print(|out| writeln!(out, "deleted {}, and kept {left}", count(doomed.len() as u64, "run")))
 }

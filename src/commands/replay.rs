@@ -1,17 +1,17 @@
 //! `nmz replay` and `nmz shrink`
 
 use std::num::{NonZeroU16, NonZeroU64};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use campaign::{FAILURE_FILE, Records, Scenario, Shrinking};
+use campaign::{FAILURE_FILE, Scenario, Shrinking};
 use clap::Args;
-use history::Store;
 use orchestrator_core::duration;
 use sandbox::Invoker;
 
 use super::conduct::{Common, INTERRUPTED, Output, conduct};
+use crate::options::StoreOption;
 use crate::terminal::{self, replays};
 
 const DEFAULT_REPLAYS: u64 = 10;
@@ -54,20 +54,22 @@ pub struct Shrink {
     common: Common,
 }
 
-fn locate(failure: PathBuf, store: &Path) -> Result<PathBuf> {
+fn locate(failure: PathBuf, store: &StoreOption) -> Result<PathBuf> {
     let Some(run) = failure.to_str().and_then(|text| text.parse().ok()) else { return Ok(failure) };
-    let file = Store::run_folder(store, run).join(FAILURE_FILE);
-    ensure!(file.exists(), "the store {} has no failed run {run}", store.display());
-    Ok(file)
+    let store = store.existing()?;
+    ensure!(store.entry(run)?.has_failed(), "the store {} has no failed run {run}", store.name);
+    Ok(store.folder_of(run)?.join(FAILURE_FILE))
 }
 
 pub fn replay(Replay { failure, runs, output }: Replay) -> Result<u8> {
     Invoker::adopt_for_files()?;
     let scenario = Scenario::load(&locate(failure, &output.common.store)?)?;
     let (most, seed) = (runs.map_or(DEFAULT_REPLAYS, NonZeroU64::get), scenario.seed.unwrap_or(0));
-    let ((summary, fidelity), is_interrupted) = conduct(Some(most), |interrupt, progress| {
-        campaign::replay(&scenario, (most, runs.is_some()), &output.records(), interrupt, progress)
-    })?;
+    let records = output.records(None)?;
+    let ((summary, fidelity), is_interrupted) =
+        conduct(&records.store, Some(most), |interrupt, progress| {
+            campaign::replay(&scenario, (most, runs.is_some()), &records, interrupt, progress)
+        })?;
     let mut json = terminal::json(&summary, seed);
     json["replay"] = replays::fidelity_json(&fidelity, &scenario);
     output.conclude(
@@ -84,17 +86,17 @@ pub fn shrink(Shrink { failure, output, runs, time, jobs, common }: Shrink) -> R
     let scenario = Scenario::load(&file)?;
     let output = output.unwrap_or_else(|| file.with_extension("shrunk.toml"));
     let options = Shrinking { output, runs: runs.get(), time, jobs: jobs.map(|jobs| jobs.get().into()) };
-    let (shrunk, is_interrupted) = conduct(None, |interrupt, progress| {
+    let records = common.store.records(None)?;
+    let (shrunk, is_interrupted) = conduct(&records.store, None, |interrupt, progress| {
         let Some(shrunk) = campaign::shrink(&scenario, &options, interrupt, progress)? else {
             return Ok(None);
         };
         // A report shows the failure with the fewest rules, so the store gets one.
-        let (mut result, records) =
-            (Scenario::load(&options.output)?, Records { store: common.store.clone(), captures: false });
+        let mut result = Scenario::load(&options.output)?;
         result.is_built = true;
         let replayed = campaign::replay(&result, (DEFAULT_REPLAYS, false), &records, interrupt, progress);
         let replayed = replayed.inspect_err(|error| log::warn!("{error:#}")).ok();
-        Ok(Some((shrunk, replayed.and_then(|(summary, _)| Some(summary.failures.first()?.run)))))
+        Ok(Some((shrunk, replayed.and_then(|(summary, _)| summary.failures.first()?.run))))
     })?;
     let Some((shrunk, run)) = shrunk else {
         log::info!("interrupted before any rule was removed, so nothing was written");

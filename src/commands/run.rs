@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use campaign::{CommandLine, Options, Records, Scenario};
+use campaign::{CommandLine, Options, Records, Scenario, Standing};
 use clap::Args;
+use history::Entry;
 use inspector_app::Python;
 use inspector_fs::Model;
 use orchestrator_core::policy::{Choice, Name, Strategy};
@@ -15,7 +16,8 @@ use sandbox::Invoker;
 
 use super::conduct::{Output, conduct};
 use crate::options::{PolicyOptions, one_of};
-use crate::terminal;
+use crate::sharding::Sharding;
+use crate::terminal::{self, shards};
 
 const DEFAULT_RUNS: u64 = 100;
 
@@ -89,6 +91,8 @@ pub struct Run {
     /// Keeps the auto policy to these strategies [default: all]
     #[arg(long = "strategy", value_name = "LIST", value_delimiter = ',', value_parser = one_of(Strategy::ALL, Strategy::name))]
     strategies: Option<Vec<Strategy>>,
+    #[command(flatten)]
+    sharding: Sharding,
 }
 
 pub fn run(arguments: Run) -> Result<u8> {
@@ -122,7 +126,9 @@ pub fn run(arguments: Run) -> Result<u8> {
         scenario.set_timeout(timeout);
     }
 
-    let usual = usual_options(&scenario, &arguments.policy, arguments.output.records())?;
+    scenario.validate()?;
+    let records = arguments.output.records(arguments.sharding.shard()?)?;
+    let usual = usual_options(&scenario, &arguments.policy, records)?;
     let policy = usual.policy;
     ensure!(
         policy == Choice::Auto || arguments.strategies.is_none(),
@@ -139,11 +145,24 @@ pub fn run(arguments: Run) -> Result<u8> {
         jobs: arguments.jobs.map(|jobs| jobs.get().into()),
         ..usual
     };
-    let runs = Some(options.runs).filter(|runs| *runs < u64::MAX);
-    let (summary, is_interrupted) =
-        conduct(runs, |interrupt, progress| campaign::search(&scenario, &options, interrupt, progress))?;
-    let text = terminal::describe(&summary, &scenario, options.seed, None)?;
-    arguments.output.conclude(&summary, &text, terminal::json(&summary, options.seed), is_interrupted)
+    search(&scenario, &options, &arguments.output)
+}
+
+fn search(scenario: &Scenario, options: &Options, output: &Output) -> Result<u8> {
+    let (runs, Records { store, shard, .. }) =
+        (Some(options.runs).filter(|runs| *runs < u64::MAX), &options.records);
+    let ((summary, standing), is_interrupted) = conduct(store, runs, |interrupt, progress| match shard {
+        Some(shard) => campaign::search_as_shard(shard, scenario, options, interrupt, progress),
+        None => Ok((campaign::search(scenario, options, interrupt, progress)?, Standing::default())),
+    })?;
+    let mut text = terminal::describe(&summary, scenario, options.seed, None)?;
+    let mut json = terminal::json(&summary, options.seed);
+    if let Some(shard) = shard {
+        text += &shards::describe(shard, &standing);
+        json["shard"] = shards::json(shard, &standing);
+    }
+    let code = output.conclude(&summary, &text, json, is_interrupted)?;
+    Ok(if code == 0 && standing.earlier.iter().any(Entry::has_failed) { 1 } else { code })
 }
 
 pub fn usual_options(scenario: &Scenario, chosen: &PolicyOptions, records: Records) -> Result<Options> {
@@ -167,6 +186,8 @@ pub fn usual_options(scenario: &Scenario, chosen: &PolicyOptions, records: Recor
         policy,
         strategies: Strategy::ALL.into(),
         recalls: chosen.seed.or(scenario.seed).is_none(),
+        retries_failures: true,
+        is_shared: false,
         runs: DEFAULT_RUNS,
         time: None,
         keep_going: false,

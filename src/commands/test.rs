@@ -1,17 +1,21 @@
 //! `nmz test`
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::num::NonZeroU64;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anstream::ColorChoice;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use campaign::{Options, Records, Scenario};
 use clap::Args;
-use corpus::{Case, Session, Status};
+use corpus::{Case, Session};
+use history::{Campaign, Shard, Status, Store};
+use orchestrator_core::words::count;
+use parking_lot::Mutex;
 use regex::Regex;
 use sandbox::Invoker;
 use sandbox::privileges::{self, Ability};
@@ -19,8 +23,9 @@ use sandbox::privileges::{self, Ability};
 use super::conduct::{INTERRUPTED, conduct};
 use super::run::usual_options;
 use crate::entry::ERROR;
-use crate::options::{PolicyOptions, seconds_or_duration};
-use crate::terminal::{harmless, junit, tests};
+use crate::options::{PolicyOptions, StoreOption, seconds_or_duration};
+use crate::sharding::Sharding;
+use crate::terminal::{harmless, junit, shards, tests};
 
 /// Runs every case below a folder, each under many schedules
 #[derive(Args)]
@@ -68,11 +73,12 @@ pub struct Test {
     /// Writes the results as JUnit XML
     #[arg(short = 'x', long, value_name = "FILE")]
     junit_xml: Option<PathBuf>,
-    /// Where history, logs and failure files are kept
-    #[arg(long, value_name = "DIR", default_value = ".nmz")]
-    store: PathBuf,
+    #[command(flatten)]
+    store: StoreOption,
     #[command(flatten)]
     policy: PolicyOptions,
+    #[command(flatten)]
+    sharding: Sharding,
 }
 
 fn timeout(text: &str) -> Result<Duration, String> {
@@ -86,7 +92,7 @@ pub fn execute(arguments: &Test) -> Result<u8> {
     if arguments.no_color {
         ColorChoice::Never.write_global();
     }
-    let cases = arguments.select()?;
+    let (mut cases, shard) = (arguments.select()?, arguments.sharding.shard()?);
     if cases.is_empty() {
         let chosen = if arguments.matches.is_empty() && arguments.subsets.is_empty() {
             ""
@@ -95,6 +101,14 @@ pub fn execute(arguments: &Test) -> Result<u8> {
         };
         log::error!("{} holds no case{chosen}; see nmz test --help", arguments.dir.display());
         return Ok(1);
+    }
+    if let Some(shard) = &shard {
+        ensure!(
+            shard.count.is_some(),
+            "the job array does not say how many shards there are; pass --shard auto/N"
+        );
+        let mut places = 0..;
+        cases.retain(|_| places.next().is_some_and(|place| shard.owns(place)));
     }
     if arguments.list {
         cases.iter().try_for_each(|case| writeln!(io::stdout(), "{}", harmless(&case.name)))?;
@@ -107,13 +121,15 @@ pub fn execute(arguments: &Test) -> Result<u8> {
         |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
     let (report, began) = (arguments.junit_xml.as_ref().map(create).transpose()?, Instant::now());
 
-    let (suites, is_interrupted) = arguments.run(&cases)?;
+    let records = arguments.store.records(shard)?;
+    let (mut results, is_interrupted) = arguments.run(cases, &records)?;
+    results.sort_by(|a, b| Path::new(&a.name).cmp(Path::new(&b.name)));
     if let Some(report) = report {
-        junit::write(report, &cases, &suites, began.elapsed()).context("cannot write the JUnit report")?;
+        junit::write(report, &results).context("cannot write the JUnit report")?;
     }
     // A reader that has gone must not change the exit status.
-    let _ = write!(anstream::stdout(), "{}", tests::summary(&cases, &suites, began.elapsed()));
-    let any = |status| suites.iter().flatten().any(|test| test.status == status);
+    let _ = write!(anstream::stdout(), "{}", tests::summary(&results, began.elapsed()));
+    let any = |status| results.iter().any(|case| case.has(status));
     let codes = [(any(Status::Failed), 1), (any(Status::Error), ERROR), (is_interrupted, INTERRUPTED)];
     Ok(codes.into_iter().find_map(|(applies, code)| applies.then_some(code)).unwrap_or(0))
 }
@@ -135,26 +151,69 @@ impl Test {
         Ok(cases)
     }
 
-    fn run(&self, cases: &[Case]) -> Result<(Vec<Vec<corpus::Test>>, bool)> {
+    fn run(&self, mut cases: Vec<Case>, records: &Records) -> Result<(Vec<history::Case>, bool)> {
+        let Records { store, shard, .. } = records;
+        let results =
+            Mutex::new(shard.as_ref().map_or(Ok(Vec::new()), |shard| resume(store, shard, &mut cases))?);
         let options = |scenario: &Scenario| {
-            let records = Records { store: self.store.clone(), captures: false };
-            Ok(Options { runs: self.runs.get(), ..usual_options(scenario, &self.policy, records)? })
+            Ok(Options { runs: self.runs.get(), ..usual_options(scenario, &self.policy, records.clone())? })
+        };
+        let on_case = |case: &Case, tests: &[corpus::Test]| {
+            let result = tests::record(case, tests, shard.clone());
+            shard
+                .iter()
+                .filter_map(|_| store.put_case(&result).err())
+                .for_each(|error| log::warn!("{error:#}"));
+            results.lock().push(result);
+        };
+        let trouble = || match shard.as_ref().filter(|_| !self.keep_going) {
+            Some(shard) => Ok(store.troubled_cases(&shard.campaign)?.pop()),
+            None => Ok(None),
         };
         let jobs = if self.jobs == 0 { thread::available_parallelism()?.get() } else { self.jobs.into() };
-        conduct(None, |interrupt, progress| {
+        let (stopped_by, is_interrupted) = conduct(store, None, |interrupt, progress| {
             let on_test =
                 |case: &Case, test: &corpus::Test| progress.print(&tests::describe(case, test, self.verbose));
             let Self { keep_going, build_timeout, test_timeout, .. } = *self;
-            Ok(Session {
-                options: &options,
+            let (options, on_test, on_case) = (&options, &on_test, &on_case);
+            let session = Session {
+                options,
                 jobs,
                 keep_going,
                 build_timeout,
                 test_timeout,
                 interrupt,
-                on_test: &on_test,
-            }
-            .run(cases))
-        })
+                on_test,
+                on_case,
+            };
+            let known = trouble()?.inspect(|_| interrupt.raise());
+            Ok(campaign::until_found(interrupt, trouble, || session.run(&cases)).1.or(known))
+        })?;
+        if let Some(history::Case { name, shard: Some(other), .. }) = stopped_by {
+            log::info!(
+                "the campaign is over, since {} did not pass in {}",
+                harmless(&name),
+                shards::name_of(&other)
+            );
+        }
+        Ok((results.into_inner(), is_interrupted))
     }
+}
+
+/// Takes out the cases that the shard has finished before, and returns their results. The others are entered as
+/// unfinished, so that a report misses none.
+fn resume(store: &Store, shard: &Shard, cases: &mut Vec<Case>) -> Result<Vec<history::Case>> {
+    let mut start = Campaign::new(0);
+    start.shard = Some(shard.clone());
+    store.add_campaign(&start)?;
+    let mut settled = store.cases(&shard.campaign)?;
+    let own = HashSet::<String>::from_iter(cases.iter().map(|case| case.name.clone()));
+    settled.retain(|result| own.contains(&result.name) && (result.is_finished || result.has(Status::Failed)));
+    let names = HashSet::<&String>::from_iter(settled.iter().map(|result| &result.name));
+    cases.retain(|case| !names.contains(&case.name));
+    if !settled.is_empty() {
+        log::info!("{} had done {} before", shards::name_of(shard), count(settled.len() as u64, "case"));
+    }
+    cases.iter().try_for_each(|case| store.put_case(&tests::record(case, &[], Some(shard.clone()))))?;
+    Ok(settled)
 }

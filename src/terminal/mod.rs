@@ -3,6 +3,7 @@
 pub mod junit;
 pub mod replays;
 pub mod runs;
+pub mod shards;
 pub mod tests;
 
 use std::fmt::{self, Write};
@@ -21,6 +22,8 @@ use serde_json::{Value, json};
 
 /// Where there is no terminal for a bar, a line is logged this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
+const WATCHING_SLOWS: &str =
+    "Its functions were watched, which slows them. --only fs,net,proc shows if it passes without.";
 const SHOWN_FINDINGS: usize = 3;
 const SHOWN_BUGS: usize = 20;
 const SHOWN_LOSSES: usize = 12;
@@ -119,6 +122,10 @@ pub fn describe(
     if let Some(fidelity) = fidelity {
         replays::describe_fidelity(&mut text, fidelity, scenario)?;
     }
+    let is_undisturbed = |failure: &Finding| failure.rules.1 == 0;
+    if scenario.layers().any(|layer| layer == Layer::App) && summary.failures.iter().any(is_undisturbed) {
+        writeln!(text, "{WATCHING_SLOWS}")?;
+    }
     if summary.exhausted {
         writeln!(
             text,
@@ -143,7 +150,7 @@ fn describe_bugs(text: &mut String, summary: &Summary, is_replay: bool) -> fmt::
     writeln!(text, "{} failures read as {}:", summary.failures.len(), count(bugs.len() as u64, "bug"))?;
     for (bug, failure) in bugs.iter().zip(plainest).take(SHOWN_BUGS) {
         let signature = failure.signature.as_deref().unwrap_or_default();
-        writeln!(text, "{:6} like run {}: {signature}", bug.len(), failure.run)?;
+        writeln!(text, "{:6} like {}: {signature}", bug.len(), name_of(failure))?;
     }
     if bugs.len() > SHOWN_BUGS {
         writeln!(text, "    and {} more", bugs.len() - SHOWN_BUGS)?;
@@ -151,13 +158,17 @@ fn describe_bugs(text: &mut String, summary: &Summary, is_replay: bool) -> fmt::
     writeln!(text)
 }
 
+fn name_of(finding: &Finding) -> String {
+    finding.run.map_or(format!("attempt {}", finding.attempt), |run| format!("run {run}"))
+}
+
 fn describe_finding(text: &mut String, finding: &Finding) -> fmt::Result {
     let failed = finding.signature.is_some();
     let verb = if failed { "failed" } else { "could not be judged" };
     writeln!(
         text,
-        "run {} {verb} after {}: {}",
-        finding.run,
+        "{} {verb} after {}: {}",
+        name_of(finding),
         brief(finding.after),
         tests::harmless_lines(&finding.reason)
     )?;
@@ -213,10 +224,7 @@ fn describe_broken(text: &mut String, summary: &Summary, scenario: &Scenario) ->
         writeln!(text, "{}  logs: {}", quote(log), last.folder.display())?;
     }
     if scenario.layers().any(|layer| layer == Layer::App) && !scenario.traces_python_unasked() {
-        writeln!(
-            text,
-            "Its functions were watched, which slows them. --only fs,net,proc shows if it passes without."
-        )?;
+        writeln!(text, "{WATCHING_SLOWS}")?;
     }
     if scenario.is_bare() && !scenario.host_network {
         writeln!(
@@ -274,7 +282,7 @@ pub fn losses_json(accounts: &[Account]) -> Value {
 }
 
 pub fn json(summary: &Summary, seed: u64) -> Value {
-    let finding = |finding: &Finding| json!({"run": finding.run.to_string(), "attempt": finding.attempt, "reason": finding.reason});
+    let finding = |finding: &Finding| json!({"run": finding.run.map(|run| run.to_string()), "attempt": finding.attempt, "reason": finding.reason});
     let failure = |failure: &Finding| {
         let mut object = finding(failure);
         object["file"] = failure.folder.join(FAILURE_FILE).to_string_lossy().into();

@@ -38,7 +38,13 @@ pub fn list(out: &mut dyn Write, entries: &[Entry], [passed, failed, errors]: [u
         }
         let Entry { run, origin, verdict, reason, .. } = entry;
         let reason = reason.as_ref().map(|reason| format!(": {}", harmless(reason))).unwrap_or_default();
-        writeln!(out, "{run:7}  {}Z {:>9}  {origin:15}  {verdict}{reason}", finished(entry), length(entry))?;
+        let shard = entry.shard.as_ref().map(|shard| format!("shard {:<4}", shard.index)).unwrap_or_default();
+        writeln!(
+            out,
+            "{run:7}  {}Z {:>9}  {shard}{origin:15}  {verdict}{reason}",
+            finished(entry),
+            length(entry)
+        )?;
     }
     let all = count(passed + failed + errors, "run");
     writeln!(out, "{} of {all}: {passed} passed, {failed} failed, {}", entries.len(), count(errors, "error"))
@@ -67,9 +73,9 @@ impl<'a> Portrait<'a> {
     pub fn of(store: &Store, entry: Entry, trail: &'a Trail) -> Result<Self> {
         let name = entry.witness.clone().unwrap_or_else(|| "workload".to_owned());
         let log =
-            Some(Log { text: store.log(entry.run, &name), name }.tail()).filter(|log| !log.text.is_empty());
+            Some(Log { text: store.log(entry.run, &name)?, name }.tail()).filter(|log| !log.text.is_empty());
         let (rules, comparison, folder) =
-            (store.rules(entry.run)?, store.compare(&entry, trail)?, store.folder_of(entry.run));
+            (store.rules(entry.run)?, store.compare(&entry, trail)?, store.folder_of(entry.run)?);
         Ok(Self { entry, rules, log, comparison, folder, trail })
     }
 

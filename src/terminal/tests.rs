@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use campaign::VIOLATION_LOG;
 use clap::builder::styling::{AnsiColor, Style};
-use corpus::{Case, Status, Test};
+use corpus::{Case, Test};
+use history::{Shard, Status};
 use orchestrator_core::duration::brief;
 use orchestrator_core::words::count;
 
@@ -48,7 +49,7 @@ pub fn harmless_lines(text: &str) -> String {
 }
 
 /// What nmz did, what the program printed, and how to replay it.
-pub fn details(test: &Test, is_whole: bool) -> String {
+fn details(test: &Test, is_whole: bool) -> String {
     let quote = |line| format!("    {}\n", harmless(line));
     let build =
         Vec::from_iter(test.output.lines().rev().take(if is_whole { MOST_LINES } else { SHOWN_OF_BUILD }));
@@ -62,8 +63,22 @@ pub fn details(test: &Test, is_whole: bool) -> String {
     text
 }
 
-pub fn summary(cases: &[Case], suites: &[Vec<Test>], time: Duration) -> String {
-    let tests = || suites.iter().flatten();
+/// What is kept of a case, for the summary and for JUnit.
+pub fn record(case: &Case, tests: &[Test], shard: Option<Shard>) -> history::Case {
+    let is_finished = !tests.is_empty() && tests.iter().all(|test| test.message != Test::STOPPED);
+    let record = |test: &Test| history::Test {
+        name: test.name.clone(),
+        status: test.status,
+        message: test.message.clone(),
+        details: details(test, true),
+        remarks: test.notices.clone(),
+        seconds: test.time.as_secs_f64(),
+    };
+    history::Case { shard, name: case.name.clone(), is_finished, tests: tests.iter().map(record).collect() }
+}
+
+pub fn summary(cases: &[history::Case], time: Duration) -> String {
+    let tests = || cases.iter().flat_map(|case| &case.tests);
     let number = |status| tests().filter(|test| test.status == status).count() as u64;
     let mut text = format!(
         "\n{} of {} in {}: {} passed, {} failed, {}, {} skipped\n",
@@ -75,8 +90,8 @@ pub fn summary(cases: &[Case], suites: &[Vec<Test>], time: Duration) -> String {
         count(number(Status::Error), "error"),
         number(Status::Skipped),
     );
-    for (case, suite) in cases.iter().zip(suites) {
-        let bad = suite.iter().filter(|test| matches!(test.status, Status::Failed | Status::Error));
+    for case in cases {
+        let bad = case.tests.iter().filter(|test| matches!(test.status, Status::Failed | Status::Error));
         text.extend(bad.map(|test| {
             format!("{} {}\n", label(test.status), harmless(&format!("{}: {}", case.name, test.name)))
         }));

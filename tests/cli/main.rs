@@ -24,6 +24,9 @@ mod power;
 mod races;
 mod replays;
 mod search;
+#[cfg(feature = "mongodb")]
+mod server;
+mod shards;
 mod support;
 mod threads;
 mod tracing;

@@ -10,7 +10,7 @@ use orchestrator_core::policy::{
 use orchestrator_core::{Dice, Fault, Layer, Leader, Names, Op, Report, Rule, ThreadPolicy};
 
 use super::{Move, Planning};
-use crate::memory::Memory;
+use crate::memory::{Memory, fingerprint};
 use crate::run::Outcome;
 use crate::{Options, Scenario};
 
@@ -53,7 +53,7 @@ pub struct Auto {
 impl Auto {
     pub fn new(
         scenario: &Scenario,
-        Options { strategies, seed, .. }: &Options,
+        options @ Options { strategies, seed, .. }: &Options,
         first: &Outcome,
         outages: OutagePlanner,
         memory: &mut Memory,
@@ -63,6 +63,10 @@ impl Auto {
         let mut faults =
             FaultPlanner::new(classes, &first.sites, &allowed, |node| scenario.can_crash(node), *seed);
         faults.postpone(|fault| memory.has_tried(fault));
+        options
+            .shard()
+            .into_iter()
+            .for_each(|shard| faults.put_last(|fault| !shard.owns(fingerprint(fault))));
         memory.yields.observe(None, course, first.cpu);
         let [shortest, longest] = HOLD_BEFORE_CRASH;
         let [of_functions, of_others] = &course.split_off_functions();
@@ -214,5 +218,11 @@ impl Planning for Auto {
     fn bequeath(&self, memory: &mut Memory) {
         memory.held = self.timing.held();
         memory.held.extend(self.function_timing.held());
+    }
+
+    fn catch_up(&mut self, memory: &Memory) {
+        self.faults.put_last(|fault| memory.has_tried(fault));
+        self.timing.catch_up(&memory.held);
+        self.function_timing.catch_up(&memory.held);
     }
 }

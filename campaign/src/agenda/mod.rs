@@ -39,6 +39,9 @@ trait Planning: Send {
 
     /// Adds what it keeps to itself during a campaign.
     fn bequeath(&self, memory: &mut Memory);
+
+    /// Takes in what other shards have added.
+    fn catch_up(&mut self, memory: &Memory);
 }
 
 /// What was planned for a run.
@@ -114,8 +117,14 @@ impl Agenda {
     }
 
     /// `None` if nothing can have been learnt.
-    pub fn into_memory(mut self) -> Option<Memory> {
-        self.planner?.bequeath(&mut self.memory);
-        Some(self.memory)
+    pub fn memory(&mut self) -> Option<Memory> {
+        self.planner.as_ref()?.bequeath(&mut self.memory);
+        Some(self.memory.clone())
+    }
+
+    /// `shared` is what the other shards know.
+    pub fn absorb(&mut self, shared: Memory) {
+        self.memory.absorb(shared);
+        self.planner.iter_mut().for_each(|planner| planner.catch_up(&self.memory));
     }
 }

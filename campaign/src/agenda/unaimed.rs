@@ -59,6 +59,10 @@ impl Planning for Unaimed {
         self.races.as_ref().is_some_and(RacePlanner::awaits_study)
     }
 
+    fn catch_up(&mut self, memory: &Memory) {
+        self.greedy.iter_mut().for_each(|greedy| greedy.catch_up(&memory.orders));
+    }
+
     fn bequeath(&self, memory: &mut Memory) {
         if let Some(greedy) = &self.greedy {
             memory.orders = greedy.orders.clone();

@@ -45,10 +45,10 @@ struct Portrait {
     labels: Vec<Value>,
 }
 
-/// Without `runs`, it shows the plainest failure of each group, or else the latest run.
-pub fn write_page(store: &Store, runs: &[RunId], mut out: impl Write) -> Result<()> {
+/// Without `runs`, it shows the plainest failure of each group, or else the latest run. `campaign` is a name.
+pub fn write_page(store: &Store, campaign: Option<&str>, runs: &[RunId], mut out: impl Write) -> Result<()> {
     let named = runs.iter().map(|run| store.entry(*run)).collect::<Result<Vec<_>>>()?;
-    let subjects = overview::subjects(store, &named)?;
+    let subjects = overview::subjects(store, campaign, &named)?;
     let examples =
         subjects.iter().flat_map(|subject| &subject.groups).map(|group| group.example).take(MOST_RUNS);
     let mut runs = if runs.is_empty() { examples.collect() } else { runs.to_vec() };
@@ -77,14 +77,15 @@ fn portray(store: &Store, run: RunId, room: &mut usize) -> Result<Portrait> {
     trail.covered.clear();
     let rule = |Fired { rule, at, .. }: &Fired| json!({"text": rule.to_string(), "at": at, "is_fault": rule.action.fault().is_some()});
     let log = |name: &str| {
-        let text = store.log(run, name);
+        let text = store.log(run, name)?;
         let lines =
             text.lines().rev().take(LOG_LINES).map(|line| String::from_iter(line.chars().take(LONGEST_LINE)));
         let mut lines = Vec::from_iter(lines);
         lines.reverse();
-        (!text.is_empty()).then(|| (format!("{name}.log"), lines.join("\n")))
+        anyhow::Ok((!text.is_empty()).then(|| (format!("{name}.log"), lines.join("\n"))))
     };
-    let logs = entry.witness.as_deref().into_iter().chain(["losses"]).filter_map(log).collect();
+    let names = entry.witness.as_deref().into_iter().chain(["losses"]);
+    let logs = names.filter_map(|name| log(name).transpose()).collect::<Result<_>>()?;
     let labels = trail.kinds.iter().map(label).collect();
     let (rule_count, rules) = (rules.len(), rules.iter().take(MOST_RULES).map(rule).collect());
     Ok(Portrait { entry, rules, rule_count, clues, suspects, logs, trail, labels })

@@ -19,6 +19,8 @@ pub struct Subject {
     /// The largest first.
     pub groups: Vec<Group>,
     origins: BTreeMap<String, Account>,
+    /// Each by its campaign's name and its index.
+    shards: Vec<((String, u32), Account)>,
     /// Of the longest campaign: attempts, each with the orders seen by then.
     curve: Vec<[i64; 2]>,
     failed_attempts: Vec<i64>,
@@ -31,7 +33,7 @@ pub struct Group {
     origins: BTreeMap<String, usize>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 struct Account {
     runs: usize,
     failed: usize,
@@ -49,45 +51,65 @@ fn grouped<'a, K: Ord>(
 }
 
 /// Those of the `named` runs, or else all. The ones with failures come first, and then the latest.
-pub fn subjects(store: &Store, named: &[Entry]) -> Result<Vec<Subject>> {
-    let mut runs = store.runs(&Filter::default())?;
+pub fn subjects(store: &Store, campaign: Option<&str>, named: &[Entry]) -> Result<Vec<Subject>> {
+    let mut runs = store.runs(&Filter { campaign, ..Filter::default() })?;
     runs.retain(|run| named.is_empty() || named.iter().any(|named| named.subject == run.subject));
     let mut subjects = Vec::from_iter(grouped(&runs, |run| &run.subject).into_values());
     subjects.sort_by_key(|runs| Reverse((runs.iter().any(|run| run.signature.is_some()), runs[0].run)));
-    subjects.iter().take(MOST_SUBJECTS).map(|runs| subject(store, runs)).collect()
+    Ok(subjects.iter().take(MOST_SUBJECTS).map(|runs| subject(runs)).collect())
 }
 
 /// `runs` has the latest first.
-fn subject(store: &Store, runs: &[&Entry]) -> Result<Subject> {
+fn subject(runs: &[&Entry]) -> Subject {
     let failures = runs.iter().copied().filter(|run| run.signature.is_some());
     let mut groups = Vec::from_iter(grouped(failures, |run| &run.signature).into_values());
     groups.sort_by_key(|group| Reverse(group.len()));
-    let groups =
-        groups.iter().take(MOST_GROUPS).map(|failures| group(store, failures)).collect::<Result<_>>()?;
+    let groups = groups.iter().take(MOST_GROUPS).map(|failures| group(failures)).collect();
 
-    let mut origins = BTreeMap::<_, Account>::new();
-    for run in runs {
-        let account = origins.entry(run.origin.clone()).or_default();
-        account.runs += 1;
-        account.failed += usize::from(run.signature.is_some());
-        account.errors += usize::from(run.signature.is_none() && !run.has_passed());
-        account.cpu_seconds += run.cpu_seconds;
-    }
+    let origins = accounts(runs.iter().copied(), |run| run.origin.clone()).collect();
+    let sharded = runs.iter().copied().filter(|run| run.shard.is_some());
+    let shard = |run: &Entry| {
+        run.shard.as_ref().map(|shard| (shard.campaign.clone(), shard.index)).unwrap_or_default()
+    };
+    let shards = accounts(sharded, shard).collect();
     let searched = runs.iter().copied().filter(|run| run.origin != REPLAY);
     let longest =
         grouped(searched, |run| run.campaign).into_values().max_by_key(Vec::len).unwrap_or_default();
-    let points = longest.iter().step_by(1 + longest.len() / MOST_POINTS).map(|run| [run.attempt, run.orders]);
+    let points =
+        longest.iter().step_by(1 + longest.len() / MOST_POINTS).map(|run| [run.attempt, run.orders_so_far]);
     let failed = longest.iter().rev().filter(|run| run.signature.is_some()).map(|run| run.attempt);
     let (curve, failed_attempts) = (points.rev().collect(), failed.take(MOST_POINTS).collect());
-    Ok(Subject { title: runs[0].title.clone(), latest: runs[0].run, groups, origins, curve, failed_attempts })
+    Subject {
+        title: runs[0].title.clone(),
+        latest: runs[0].run,
+        groups,
+        origins,
+        shards,
+        curve,
+        failed_attempts,
+    }
 }
 
-fn group(store: &Store, failures: &[&Entry]) -> Result<Group> {
-    let example = store.plainest(failures.iter().map(|run| run.run))?;
+fn accounts<'a, K: Ord>(
+    runs: impl IntoIterator<Item = &'a Entry>,
+    key: impl Fn(&'a Entry) -> K,
+) -> impl Iterator<Item = (K, Account)> {
+    let account = |runs: Vec<&Entry>| Account {
+        runs: runs.len(),
+        failed: runs.iter().filter(|run| run.has_failed()).count(),
+        errors: runs.iter().filter(|run| !run.has_failed() && !run.has_passed()).count(),
+        cpu_seconds: runs.iter().map(|run| run.cpu_seconds).sum(),
+    };
+    grouped(runs, key).into_iter().map(move |(key, runs)| (key, account(runs)))
+}
+
+/// `failures` has the latest first.
+fn group(failures: &[&Entry]) -> Group {
+    let plainest = failures.iter().min_by_key(|run| run.rule_count).unwrap_or(&failures[0]);
     let origins = grouped(failures.iter().copied(), |run| run.origin.clone());
-    Ok(Group {
-        signature: failures[0].signature.clone().unwrap_or_default(),
-        example,
+    Group {
+        signature: plainest.signature.clone().unwrap_or_default(),
+        example: plainest.run,
         origins: origins.into_iter().map(|(origin, runs)| (origin, runs.len())).collect(),
-    })
+    }
 }

@@ -9,7 +9,7 @@
  * @typedef {{signature: string, example: number, origins: Record<string, number>}} Group
  * @typedef {{runs: number, failed: number, errors: number, cpu_seconds: number}} Account
  * @typedef {{title: string, groups: Group[], origins: Record<string, Account>, curve: number[][],
- *            failed_attempts: number[]}} Subject
+ *            failed_attempts: number[], shards: [[string, number], Account][]}} Subject
  * @typedef {Node | string} Child
  */
 
@@ -46,7 +46,7 @@ function table(titles, rows) {
 }
 
 /** @param {Subject} subject */
-function drawSubject({ title, groups, origins, curve, failed_attempts }) {
+function drawSubject({ title, groups, origins, shards, curve, failed_attempts }) {
   const accounts = Object.entries(origins), searched = sum(accounts.map(([name, { runs }]) => name === "replay" ? 0 : runs));
   const total = (/** @type {keyof Account} */ key) => sum(accounts.map(([, account]) => account[key]));
   const bugs = groups.map(({ signature, example, origins: { replay = 0, ...finders } }) => row([
@@ -57,11 +57,13 @@ function drawSubject({ title, groups, origins, curve, failed_attempts }) {
     data.runs.some(({ entry }) => entry.run === String(example)) ? make("a", { href: `#${example}` }, `run ${example}`) : `nmz report ${example}`,
   ]));
   const strategies = accounts.map(([name, { runs, failed, cpu_seconds }]) => row([name, rate(failed, runs), cpu_seconds.toFixed(2)]));
+  const parts = shards.map(([[name, index], { runs, failed, cpu_seconds }]) => row([name, String(index), rate(failed, runs), cpu_seconds.toFixed(2)]));
   return [
     make("h1", {}, title),
     aside(`${total("runs")} runs: ${total("runs") - total("failed") - total("errors")} passed, ${total("failed")} failed, ${total("errors")} could not be judged`),
     ...bugs.length ? [table(["Failure", "Runs of the search", "Found by", "Replayed", "Plainest"], bugs)] : [],
     columns([heading("Strategies"), table(["", "Failed", "CPU seconds"], strategies)], curve.length > 1 && curve[curve.length - 1][1] ? drawCurve(curve, failed_attempts) : []),
+    ...parts.length ? [heading("Shards"), table(["Campaign", "Shard", "Failed", "CPU seconds"], parts)] : [],
   ];
 }
 

@@ -178,6 +178,11 @@ impl FaultPlanner {
         });
     }
 
+    /// These are another shard's, and come after all others.
+    pub fn put_last(&mut self, is_taken: impl Fn(&Rule) -> bool) {
+        self.agenda.make_contiguous().sort_by_cached_key(is_taken);
+    }
+
     pub fn next_on_agenda(&mut self) -> Option<Rule> {
         self.agenda.pop_front()
     }

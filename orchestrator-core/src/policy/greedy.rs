@@ -40,6 +40,11 @@ impl Greedy {
         greedy
     }
 
+    /// Skips the orders that others have tried.
+    pub fn catch_up(&mut self, orders: &Orders) {
+        orders.iter().for_each(|order| self.remember(*order));
+    }
+
     /// `rules` are those that it proposed for the run.
     pub fn observe(&mut self, rules: Vec<Rule>, course: &Course) {
         let id = |beat: &Beat| course.kind(beat).id().wrapping_add(beat.nth);

@@ -73,10 +73,7 @@ impl Planner {
             let kept = course.kinds.iter().filter(|kind| is_holdable(kind.class.op) && keep(kind));
             Vec::from_iter(kept.map(|kind| Target { kind: kind.clone(), turns: 0 }))
         };
-        let mut holdable = targets(&|_| true);
-        holdable
-            .iter_mut()
-            .for_each(|target| target.turns = held.get(&target.kind.id()).copied().unwrap_or(0));
+        let holdable = targets(&|_| true);
         let faultable = targets(&|Kind { class, .. }| {
             class.op.layer() == Layer::Net
                 && allowed.fault(class.op, &class.target, class.boot, &mut Dice::new(0)).is_some()
@@ -87,7 +84,16 @@ impl Planner {
             turns: 0,
         };
         let replies = replies.filter(|seen| allowed.victims.contains(&seen.class.node)).map(target).collect();
-        Self { holdable, faultable, replies, allowed, length }
+        let mut planner = Self { holdable, faultable, replies, allowed, length };
+        planner.catch_up(held);
+        planner
+    }
+
+    /// Skips the turns that others have taken.
+    pub fn catch_up(&mut self, held: &Held) {
+        for target in &mut self.holdable {
+            target.turns = target.turns.max(held.get(&target.kind.id()).copied().unwrap_or(0));
+        }
     }
 
     pub fn held(&self) -> Held {

@@ -70,6 +70,14 @@ impl Yields {
         }
     }
 
+    /// What another shard has seen is no news here.
+    pub fn absorb(&mut self, other: Self) {
+        self.seen.extend(other.seen.into_iter().take(MOST_REMEMBERED.saturating_sub(self.seen.len() + 1)));
+        for (strategy, account) in other.accounts {
+            self.accounts.entry(strategy).or_insert(account);
+        }
+    }
+
     /// By how much the strategy's share is multiplied.
     fn merit(&self, strategy: Strategy) -> f64 {
         let rate = |(gain, cost): &(f64, f64)| gain / cost.max(f64::MIN_POSITIVE);
