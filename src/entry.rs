@@ -1,7 +1,9 @@
 //! What all four programs do around their work.
 
+use std::fs::File;
 use std::io::Write;
 use std::process::{self, ExitCode};
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use clap::Parser;
@@ -9,18 +11,28 @@ use clap::Parser;
 /// Bad usage, or a fault of nmz or the machine.
 pub const ERROR: u8 = 2;
 
+static LOG_FILE: OnceLock<File> = OnceLock::new();
+
 pub fn main<Arguments: Parser>(execute: fn(Arguments) -> Result<u8>) -> ExitCode {
     let arguments = Arguments::parse();
     let program = Arguments::command().get_name().to_owned();
     // fuser warns of every request that it answers with "not implemented", which is routine.
     // ureq would trace the bytes of a request, with its token.
     let filter = std::env::var("NMZ_LOG").unwrap_or_default();
+    let level =
+        if std::env::var_os("NMZ_DEBUG").is_some_and(|value| !value.is_empty()) { "debug" } else { "info" };
     env_logger::Builder::new()
-        .parse_filters(&format!("info,{filter},fuser=error,ureq=error"))
-        .format(move |out, record| match record.level() {
-            log::Level::Error => writeln!(out, "{program}: error: {}", record.args()),
-            log::Level::Warn => writeln!(out, "{program}: warning: {}", record.args()),
-            _ => writeln!(out, "{program}: {}", record.args()),
+        .parse_filters(&format!("{level},{filter},fuser=error,ureq=error"))
+        .format(move |out, record| {
+            let line = match record.level() {
+                log::Level::Error => format!("{program}: error: {}\n", record.args()),
+                log::Level::Warn => format!("{program}: warning: {}\n", record.args()),
+                _ => format!("{program}: {}\n", record.args()),
+            };
+            out.write_all(line.as_bytes())?;
+            // A copy that cannot be written must not cost the original.
+            let _ = LOG_FILE.get().map(|mut file| file.write_all(line.as_bytes()));
+            Ok(())
         })
         .init();
 
@@ -31,6 +43,10 @@ pub fn main<Arguments: Parser>(execute: fn(Arguments) -> Result<u8>) -> ExitCode
         process::exit(ERROR.into());
     }));
     exit_code(execute(arguments)).into()
+}
+
+pub fn copy_log_to(file: File) {
+    LOG_FILE.get_or_init(|| file);
 }
 
 pub fn exit_code(result: Result<u8>) -> u8 {

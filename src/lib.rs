@@ -3,6 +3,7 @@
 pub mod commands;
 mod entry;
 mod lazyfs;
+mod namazu;
 mod options;
 mod session;
 mod terminal;

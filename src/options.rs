@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use orchestrator_core::policy::{Choice, Delay, Name};
-use orchestrator_core::{ThreadPolicy, duration};
+use orchestrator_core::{Orchestrator, ThreadPolicy, duration};
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
     /// How events are disturbed [default: auto]
@@ -63,7 +64,7 @@ impl PolicyOptions {
 }
 
 /// For an orchestrator that stands alone, outside a campaign.
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct CoreOptions {
     #[command(flatten)]
     pub policy: PolicyOptions,
@@ -72,7 +73,10 @@ pub struct CoreOptions {
     pub rules: Option<PathBuf>,
 }
 
-#[derive(Args)]
+/// Makes an orchestrator in the inspector's process, given the entity.
+type Supply = Box<dyn FnOnce(&str) -> Result<Arc<dyn Orchestrator>>>;
+
+#[derive(Args, Default)]
 pub struct InspectorOptions {
     #[command(flatten)]
     pub core: CoreOptions,
@@ -82,6 +86,8 @@ pub struct InspectorOptions {
     /// The node that events belong to in rules [default: fs, net or proc]
     #[arg(long, value_name = "NAME")]
     pub entity: Option<String>,
+    #[arg(skip)]
+    pub supply: Option<Supply>,
 }
 
 /// Parses one of `values`, and lists them in the help.
@@ -92,7 +98,7 @@ where
     PossibleValuesParser::new(values.iter().copied().map(name)).try_map(|text| text.parse())
 }
 
-fn probability(text: &str) -> Result<f64, &'static str> {
+pub fn probability(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|value| (0.0..=1.0).contains(value))

@@ -71,12 +71,13 @@ pub fn inspect(
     let home = matches!(scope, Scope::Private(Network::Private)).then(Home::here).transpose()?;
     let worker = |signals: Result<Signals>| {
         let node = options.entity.unwrap_or_else(|| layer.to_string());
-        let session = signals.and_then(|signals| match &options.orchestrator {
-            Some(place) => {
-                let remote = connect(place, &node, home)?;
-                Session::start(signals, node, remote, crossbeam_channel::unbounded())
-            }
-            None => Session::local(signals, node, &options.core, can_strike),
+        let session = signals.and_then(|signals| {
+            let orchestrator = match (options.supply, &options.orchestrator) {
+                (Some(supply), _) => supply(&node),
+                (_, Some(place)) => connect(place, &node, home),
+                _ => return Session::local(signals, node, &options.core, can_strike),
+            };
+            Session::start(signals, node, orchestrator?, crossbeam_channel::unbounded())
         });
         exit_code(session.and_then(|session| session.conduct(work)))
     };

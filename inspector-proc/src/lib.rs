@@ -9,6 +9,6 @@ mod scan;
 mod setting;
 mod trace;
 
-pub use scan::tree::{find, own_children};
+pub use scan::tree::{find, own_children, own_descendants};
 pub use scan::{Config, Scanner};
 pub use trace::{Deadlock, Findings, Tracer, lacks};

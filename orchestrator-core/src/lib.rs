@@ -59,6 +59,6 @@ pub use socket::{Remote, Server};
 pub use spin::Spinner;
 pub use stable_path::stable_path;
 pub use strike::{Blow, Group, Names, Partition, Span, Strike, Way};
-pub use threads::{Ranking, Scheduling, ThreadPolicy};
+pub use threads::{Ranking, Scheduling, ThreadPolicy, Tuning};
 pub use trail::{Band, Fate, Step, Trail};
 pub use trigger::Trigger;

@@ -82,7 +82,7 @@ impl Tally {
         }
     }
 
-    pub(crate) fn count_outcome(&mut self, outcome: &Outcome) {
+    pub fn count_outcome(&mut self, outcome: &Outcome) {
         match outcome {
             Outcome::Proceed | Outcome::ReportDone(_) => {}
             Outcome::Fail(_) | Outcome::Short | Outcome::Raise(_) => self.failed += 1,

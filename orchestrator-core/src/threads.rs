@@ -59,9 +59,21 @@ pub enum Scheduling {
     },
 }
 
-const FAVOURED_THREADS: usize = 3;
+/// One setting for each of `mild`, `extreme` and `dirichlet`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tuning {
+    pub uses_batch: bool,
+    pub favoured: u16,
+    pub reset_probability: f64,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { uses_batch: true, favoured: 3, reset_probability: 0.1 }
+    }
+}
+
 const HIGHEST_PRIORITY: u64 = 9;
-const RESET_PROBABILITY: f64 = 0.1;
 const PERIOD: Duration = Duration::from_millis(1);
 /// The kernel refuses a runtime under 1024 ns.
 const SHORTEST_RUNTIME: Duration = Duration::from_micros(2);
@@ -76,21 +88,26 @@ impl ThreadPolicy {
         matches!(self, Self::Pct | Self::PctWide)
     }
 
-    pub(crate) fn assign(self, threads: usize, millicores: u32, dice: &mut Dice) -> Vec<Scheduling> {
+    pub fn assign(self, threads: usize, millicores: u32, tuning: Tuning, dice: &mut Dice) -> Vec<Scheduling> {
         match self {
             Self::Mild => {
-                (0..threads).map(|_| Scheduling::Batch { nice: dice.below(40) as i8 - 20 }).collect()
+                let mild = |nice| {
+                    if tuning.uses_batch { Scheduling::Batch { nice } } else { Scheduling::Ordinary { nice } }
+                };
+                (0..threads).map(|_| mild(dice.below(40) as i8 - 20)).collect()
             }
-            Self::Extreme => extreme(threads, dice),
-            Self::Dirichlet => dirichlet(threads, f64::from(millicores) / 1000.0, dice),
+            Self::Extreme => extreme(threads, tuning.favoured, dice),
+            Self::Dirichlet => {
+                dirichlet(threads, f64::from(millicores) / 1000.0, tuning.reset_probability, dice)
+            }
             Self::Pct | Self::PctWide => vec![Scheduling::Own; threads],
         }
     }
 }
 
-fn extreme(threads: usize, dice: &mut Dice) -> Vec<Scheduling> {
+fn extreme(threads: usize, draws: u16, dice: &mut Dice) -> Vec<Scheduling> {
     let mut assigned = vec![Scheduling::Batch { nice: 0 }; threads];
-    for _ in 0..FAVOURED_THREADS {
+    for _ in 0..draws {
         if let Some(favoured) = assigned.get_mut(dice.below(threads as u64) as usize) {
             *favoured = Scheduling::RoundRobin { priority: 1 + dice.below(HIGHEST_PRIORITY) as u8 };
         }
@@ -98,12 +115,12 @@ fn extreme(threads: usize, dice: &mut Dice) -> Vec<Scheduling> {
     assigned
 }
 
-fn dirichlet(threads: usize, cores: f64, dice: &mut Dice) -> Vec<Scheduling> {
+fn dirichlet(threads: usize, cores: f64, reset_probability: f64, dice: &mut Dice) -> Vec<Scheduling> {
     // Exponential draws, divided by their sum, are a flat Dirichlet sample.
     let weights: Vec<f64> = (0..threads).map(|_| f64::EPSILON - (1.0 - dice.unit()).ln()).collect();
     let total: f64 = weights.iter().sum();
     let assign = |weight: &f64| {
-        if dice.chance(RESET_PROBABILITY) {
+        if dice.chance(reset_probability) {
             return Scheduling::Own;
         }
         let share = EVEN_PART / threads as f64 + (1.0 - EVEN_PART) * weight / total;
@@ -121,7 +138,8 @@ mod tests {
     fn assignments_are_ones_the_kernel_takes() {
         for seed in 0..500 {
             let threads = seed as usize % 40;
-            let assign = |policy: ThreadPolicy| policy.assign(threads, 1000, &mut Dice::new(seed));
+            let assign =
+                |policy: ThreadPolicy| policy.assign(threads, 1000, Tuning::default(), &mut Dice::new(seed));
             for policy in ThreadPolicy::ALL {
                 assert_eq!(assign(*policy).len(), threads);
             }

@@ -57,7 +57,7 @@ pub enum Arguments {
     },
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct DiskOptions {
     /// Which states a power cut may leave
     #[arg(long, value_name = "MODEL", default_value_t, value_parser = one_of(Model::ALL, Model::name))]

@@ -38,16 +38,16 @@ pub struct Arguments {
     #[arg(long, group = "source", value_parser = clap::value_parser!(i32).range(1..))]
     pid: Option<i32>,
     #[command(flatten)]
-    options: Options,
+    pub(crate) options: Options,
 }
 
 #[derive(Args)]
-struct Options {
+pub(crate) struct Options {
     /// Saves the packets as pcapng, with holds and drops as comments
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
     #[command(flatten)]
-    inspector: InspectorOptions,
+    pub inspector: InspectorOptions,
 }
 
 #[derive(Subcommand)]

@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use super::{ctl, doctor, history, judge, replay, run, serve, test};
+use crate::namazu;
 
 /// Finds the timing and crash bugs of unmodified Linux programs
 #[derive(Parser)]
@@ -24,6 +25,8 @@ pub enum Arguments {
     Doctor,
     #[command(name = campaign::run::SUBCOMMAND, hide = true)]
     Keeper,
+    #[command(flatten)]
+    Namazu(namazu::Hidden),
 }
 
 pub fn execute(arguments: Arguments) -> Result<u8> {
@@ -41,5 +44,6 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
         Arguments::Serve(arguments) => serve::execute(arguments),
         Arguments::Doctor => doctor::execute(),
         Arguments::Keeper => campaign::run::serve(),
+        Arguments::Namazu(command) => namazu::execute(command),
     }
 }

@@ -82,7 +82,7 @@ pub fn execute(arguments: Arguments) -> Result<u8> {
     }
 }
 
-fn scan(
+pub(crate) fn scan(
     session: &Session,
     roots: impl FnMut() -> Vec<i32> + Send + 'static,
     on_end: impl FnOnce() + Send + 'static,
@@ -91,7 +91,7 @@ fn scan(
     Scanner::start(config, session.orchestrator.clone(), on_end)
 }
 
-fn finish(session: &Session, scanner: Scanner) {
+pub(crate) fn finish(session: &Session, scanner: Scanner) {
     let traced = session.tracer.iter().flat_map(|tracer| tracer.finish(false).warnings);
     scanner.finish().into_iter().chain(traced).for_each(|warning| log::warn!("{warning}"));
 }

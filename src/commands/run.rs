@@ -14,7 +14,7 @@ use sandbox::Invoker;
 
 use super::conduct::{Output, conduct};
 use crate::options::{PolicyOptions, one_of};
-use crate::terminal;
+use crate::{namazu, terminal};
 
 const DEFAULT_RUNS: u64 = 100;
 
@@ -82,6 +82,9 @@ pub struct Run {
 }
 
 pub fn run(arguments: Run) -> Result<u8> {
+    if let Some(workspace) = arguments.scenario.as_deref().filter(|path| namazu::resembles_workspace(path)) {
+        return namazu::run(workspace);
+    }
     Invoker::adopt_for_files()?;
     let here = std::env::current_dir().context("the working directory is gone")?;
     let mut scenario = match &arguments.scenario {

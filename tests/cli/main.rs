@@ -15,6 +15,7 @@ mod extensions;
 mod files;
 mod history;
 mod live;
+mod namazu;
 mod oracles;
 mod packets;
 mod partitions;

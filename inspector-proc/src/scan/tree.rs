@@ -49,6 +49,11 @@ pub fn own_children() -> Vec<i32> {
         .unwrap_or_default()
 }
 
+/// The processes in the trees of [`own_children`].
+pub fn own_descendants() -> impl Iterator<Item = i32> {
+    scan(own_children()).into_iter().filter(|thread| thread.id == thread.process).map(|thread| thread.process)
+}
+
 fn children(thread: &Task) -> Vec<i32> {
     thread.children().unwrap_or_default().into_iter().map(|child| child as i32).collect()
 }

@@ -6,7 +6,7 @@ use super::{Decision, Phase, Scheduler};
 use crate::census::Standing;
 use crate::{
     Action, Detail, Dice, Event, FileError, Key, Layer, Moment, Op, Order, Outcome, Ranking, Rule,
-    ThreadPolicy, Ticket,
+    ThreadPolicy, Ticket, Tuning,
 };
 
 /// An inspector does not report when an event is done, so one that was waited for gets this long
@@ -181,7 +181,7 @@ impl Scheduler {
             (Action::Schedule(policy), Detail::ThreadSet { threads, millicores }) => {
                 self.rescheduled.insert(key.class);
                 let dice = &mut Dice::for_event(!self.seed, key);
-                Outcome::Schedule(policy.assign(threads.into(), millicores, dice))
+                Outcome::Schedule(policy.assign(threads.into(), millicores, Tuning::default(), dice))
             }
             (Action::Schedule(policy), _) => {
                 self.ranked_until = self.now + Ranking::LONGEST;

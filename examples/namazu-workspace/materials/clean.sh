@@ -1,0 +1,2 @@
+#!/bin/sh
+umount "$NMZ_WORKING_DIR/mount"

@@ -1,0 +1,2 @@
+#!/bin/sh
+echo 0 >"$NMZ_MATERIALS_DIR/counter"

@@ -1,0 +1,2 @@
+#!/bin/sh
+[ "$(cat "$NMZ_WORKING_DIR/data/counter")" = 2 ]
