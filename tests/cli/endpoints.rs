@@ -1,6 +1,7 @@
 //! `nmz serve` on the network, and the inspectors as its REST clients.
 
-use std::net::UdpSocket;
+use std::io::{Read, Write};
+use std::net::{TcpStream, UdpSocket};
 
 use nix::sys::signal::Signal;
 
@@ -65,6 +66,19 @@ fn other_hosts_need_a_token_or_an_opt_out() {
     let client = lab.sh(&format!("NMZ_TOKEN=s3cret NMZ_LOG=trace nmz-proc run {URL} -- true")).succeeds();
     let log = client.err + &server.stop(Signal::SIGTERM).succeeds().err;
     assert!(!log.contains("s3cret") && !log.contains("ureq"), "{log}");
+}
+
+#[test]
+fn other_hosts_may_know_it_by_a_domain_unless_they_are_browsers() {
+    let lab = Lab::new();
+    lab.sh("ip address add 10.0.0.1/32 dev lo").succeeds();
+    let _server = lab.start("nmz serve --rest 10.0.0.1:10080 --insecure").once_it_says("listening");
+    for (header, status) in [("User-Agent: Go-http-client/1.1", " 200 "), ("Accept-Language: en", " 403 ")] {
+        let (mut stream, mut reply) = (TcpStream::connect("10.0.0.1:10080").unwrap(), String::new());
+        write!(stream, "GET / HTTP/1.0\r\nHost: ci.example\r\n{header}\r\n\r\n").unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        assert!(reply.contains(status), "{reply}");
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use hyper::StatusCode;
 use hyper::body::Bytes;
@@ -15,6 +16,8 @@ use crate::hub::Debt;
 
 /// Of those that are in use at once.
 const MOST_MAILBOXES: usize = 10_000;
+/// Clients that have gone leave actions behind. After this long those make room for others.
+const ABANDONED: Duration = Duration::from_secs(60);
 
 /// Inspectors of one name stay apart if they are on different nodes, or say which `client` they are.
 #[derive(PartialEq, Eq, Hash)]
@@ -40,6 +43,7 @@ struct Contents {
 struct Letter {
     uuid: Value,
     body: Bytes,
+    sent: Instant,
     _debt: Debt,
 }
 
@@ -50,7 +54,7 @@ impl Mailboxes {
     pub(super) fn open(&self, owner: Owner) -> Result<Mailbox, Refusal> {
         let mut all = self.0.lock();
         if all.len() == MOST_MAILBOXES && !all.contains_key(&owner) {
-            all.retain(|_, mailbox| mailbox.load() > 0);
+            all.retain(|_, mailbox| mailbox.is_in_use());
             if all.len() == MOST_MAILBOXES {
                 let cause = format!("{MOST_MAILBOXES} entities at once are the limit");
                 return Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, cause));
@@ -61,6 +65,11 @@ impl Mailboxes {
 }
 
 impl Mailbox {
+    fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+            || self.0.lock().actions.back().is_some_and(|last| last.sent.elapsed() < ABANDONED)
+    }
+
     fn load(&self) -> usize {
         Arc::strong_count(&self.0) - 1 + self.0.lock().actions.len()
     }
@@ -101,6 +110,11 @@ impl Place {
         if let Some(poller) = contents.poller.take() {
             let _ = poller.send(body.clone());
         }
-        contents.actions.push_back(Letter { uuid: action["uuid"].clone(), body, _debt: debt });
+        contents.actions.push_back(Letter {
+            uuid: action["uuid"].clone(),
+            body,
+            sent: Instant::now(),
+            _debt: debt,
+        });
     }
 }
