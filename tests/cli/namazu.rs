@@ -37,7 +37,7 @@ fn the_example_runs_and_its_tools_read_it() {
     lab.sh(&format!("nmz init -force {example}/config.toml {example}/materials 'my w' && nmz run 'my w'"))
         .succeeds();
     // With this interval the first worker is always too slow.
-    lab.sh("sed -i '/minInterval/s/0ms/60ms/' 'my w/config.toml' && nmz run 'my w'")
+    lab.sh("sed -i 's/[0-9]*ms/250ms/' 'my w/config.toml' && nmz run 'my w'")
         .succeeds()
         .says("validation failed");
     lab.sh("nmz tools summary 'my w'").succeeds().says("00000001 caused failure\n");

@@ -44,7 +44,7 @@ impl<'a> Workspace<'a> {
 
     /// nmz goes by the folders. The file is for Namazu: a struct with one integer, in Go's gob format.
     fn set_count(&self, runs: u32) -> Result<()> {
-        const TYPE: &[u8] = b"\x37\xff\x81\x03\x01\x01\x0esearchModeInfo\x01\xff\x82\0\x01\x01\x01\x11NrCollectedTraces\x01\x04\0\0\0";
+        const TYPE: &[u8] = b"\x32\xff\x81\x03\x01\x01\x0esearchModeInfo\x01\xff\x82\0\x01\x01\x01\x11NrCollectedTraces\x01\x04\0\0\0";
         let doubled = u64::from(runs) * 2;
         let field = match &doubled.to_be_bytes()[doubled.leading_zeros() as usize / 8..] {
             [] => Vec::new(),
