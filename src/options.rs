@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -10,10 +11,10 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use history::{Location, Shard, Store};
 use orchestrator_core::policy::{Choice, Delay, Name};
-use orchestrator_core::{ThreadPolicy, duration};
+use orchestrator_core::{Orchestrator, ThreadPolicy, duration};
 use sandbox::Invoker;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Policy")]
 pub struct PolicyOptions {
     /// How events are disturbed [default: auto]
@@ -66,7 +67,7 @@ impl PolicyOptions {
 }
 
 /// For an orchestrator that stands alone, outside a campaign.
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct CoreOptions {
     #[command(flatten)]
     pub policy: PolicyOptions,
@@ -75,7 +76,10 @@ pub struct CoreOptions {
     pub rules: Option<PathBuf>,
 }
 
-#[derive(Args)]
+/// Makes an orchestrator in the inspector's process, given the entity.
+type Supply = Box<dyn FnOnce(&str) -> Result<Arc<dyn Orchestrator>>>;
+
+#[derive(Args, Default)]
 pub struct InspectorOptions {
     #[command(flatten)]
     pub core: CoreOptions,
@@ -85,6 +89,8 @@ pub struct InspectorOptions {
     /// The node that events belong to in rules [default: fs, net or proc]
     #[arg(long, value_name = "NAME")]
     pub entity: Option<String>,
+    #[arg(skip)]
+    pub supply: Option<Supply>,
 }
 
 #[derive(Args)]
@@ -117,7 +123,7 @@ where
     PossibleValuesParser::new(values.iter().copied().map(name)).try_map(|text| text.parse())
 }
 
-fn probability(text: &str) -> Result<f64, &'static str> {
+pub fn probability(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|value| (0.0..=1.0).contains(value))

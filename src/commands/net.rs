@@ -48,16 +48,16 @@ pub struct Arguments {
     #[arg(long, conflicts_with_all = ["queue", "pid"])]
     insecure: bool,
     #[command(flatten)]
-    options: Options,
+    pub(crate) options: Options,
 }
 
 #[derive(Args)]
-struct Options {
+pub(crate) struct Options {
     /// Saves the packets as pcapng, with holds and drops as comments
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
     #[command(flatten)]
-    inspector: InspectorOptions,
+    pub inspector: InspectorOptions,
 }
 
 #[derive(Subcommand)]

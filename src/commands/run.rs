@@ -15,6 +15,7 @@ use orchestrator_core::{Fault, Layer, duration};
 use sandbox::Invoker;
 
 use super::conduct::{Output, conduct};
+use crate::namazu;
 use crate::options::{PolicyOptions, one_of};
 use crate::sharding::Sharding;
 use crate::terminal::{self, shards};
@@ -96,6 +97,9 @@ pub struct Run {
 }
 
 pub fn run(arguments: Run) -> Result<u8> {
+    if let Some(workspace) = arguments.scenario.as_deref().filter(|path| namazu::resembles_workspace(path)) {
+        return namazu::run(workspace);
+    }
     Invoker::adopt_for_files()?;
     let here = std::env::current_dir().context("the working directory is gone")?;
     let is_python = arguments.command.first().is_some_and(|program| Python::is_interpreter(program));

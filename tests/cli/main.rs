@@ -16,6 +16,7 @@ mod files;
 mod functions;
 mod history;
 mod live;
+mod namazu;
 mod openflow;
 mod oracles;
 mod packets;
