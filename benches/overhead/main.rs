@@ -11,6 +11,7 @@ mod races;
 mod search;
 mod store;
 mod traffic;
+mod writers;
 
 use std::env;
 use std::path::Path;
@@ -39,7 +40,7 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet. Cargo sets the variable, and it would slow every `exec`.
     unsafe { env::remove_var("LD_LIBRARY_PATH") };
     let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
-    let sections: [(&str, Section); 25] = [
+    let sections: [(&str, Section); 26] = [
         ("core", core),
         ("api", api::cycles),
         ("fs", files::beside_bindfs),
@@ -65,6 +66,7 @@ fn main() -> ExitCode {
         ("shrink", search::shrinking),
         ("real", search::real_programs),
         ("store", store::limits),
+        ("writers", writers::costs),
     ];
     let chosen = sections
         .iter()

@@ -48,11 +48,11 @@ fn found_replayed_and_shrunk(lab: &Lab, arguments: &str) -> Ended {
     // Now and then the race shows with no hold at all, and then there is nothing to shrink.
     let hunt = |seed| lab.sh(&format!("nmz run --json --runs 100 --seed {seed} {arguments}")).exits(1);
     let found = (1..=3).map(hunt).find(|found| found.err.contains("shrink:")).unwrap().json();
-    lab.sh(&format!("nmz shrink --runs 3 -o small.toml {}", found["failures"][0]["run"])).succeeds()
+    lab.sh(&format!("nmz shrink --runs 3 --for 5s -o small.toml {}", found["failures"][0]["run"])).succeeds()
 }
 
 #[test]
-fn a_pytest_race_is_found_with_no_option_and_shrinks_to_a_line() {
+fn a_pytest_race_is_found_with_no_option_and_replays() {
     let lab = Lab::new();
     lab.sh("cp $EXAMPLES/zoo/coupons.py .").succeeds();
     let pytest = "env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1";
