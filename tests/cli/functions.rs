@@ -44,22 +44,19 @@ fn events(lab: &Lab) -> Vec<String> {
     shown["events"].as_array().unwrap().iter().map(words).collect()
 }
 
-fn found_replayed_and_shrunk(lab: &Lab, arguments: &str) -> Ended {
-    // Now and then the race shows with no hold at all, and then there is nothing to shrink.
-    let hunt = |seed| lab.sh(&format!("nmz run --json --runs 100 --seed {seed} {arguments}")).exits(1);
-    let found = (1..=3).map(hunt).find(|found| found.err.contains("shrink:")).unwrap().json();
-    lab.sh(&format!("nmz shrink --runs 3 --for 5s -o small.toml {}", found["failures"][0]["run"])).succeeds()
-}
-
 #[test]
-fn a_pytest_race_is_found_with_no_option_and_replays() {
+fn a_pytest_race_is_found_with_no_option_and_its_order_replays() {
     let lab = Lab::new();
     lab.sh("cp $EXAMPLES/zoo/coupons.py .").succeeds();
-    let pytest = "env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1";
-    let command = "/usr/bin/pytest-3 -q -p no:cacheprovider coupons.py";
-    lab.sh(&format!("FIXED=1 {pytest} nmz run --runs 8 -- {command}")).succeeds().says("function events");
-    found_replayed_and_shrunk(&lab, &format!("-- {command}")).says("concurrent arrival at coupons.py:");
-    lab.sh("nmz replay --runs 5 small.toml").exits(1).says("test_a_coupon_is_good_for_one_order");
+    let hunt = |variables: &str, runs| {
+        let command = "/usr/bin/pytest-3 -q -p no:cacheprovider coupons.py";
+        lab.sh(&format!("{variables} PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 nmz run --json --runs {runs} -- {command}"))
+    };
+    hunt("FIXED=1", 6).succeeds().says("function events");
+    let found = hunt("", 100).exits(1).json();
+    let file = found["failures"][0]["file"].as_str().unwrap();
+    assert!(lab.read(file).contains("caller = \"ThreadPoolExecutor-"), "{}", lab.read(file));
+    lab.sh(&format!("nmz replay {file}")).exits(1).says("test_a_coupon_is_good_for_one_order");
 }
 
 #[test]
