@@ -55,7 +55,7 @@ pub use policy::{Moment, Policy, Watcher};
 pub use report::{Fired, Report, Seen, Tally};
 pub use rule::Rule;
 pub use scheduler::{Decision, Phase, Scheduler};
-pub use socket::{Remote, Server};
+pub use socket::{Remote, Server, listen_privately};
 pub use spin::Spinner;
 pub use stable_path::stable_path;
 pub use strike::{Blow, Group, Names, Partition, Span, Strike, Way};

@@ -50,7 +50,9 @@ fn a_pytest_race_is_found_with_no_option_and_its_order_replays() {
     lab.sh("cp $EXAMPLES/zoo/coupons.py .").succeeds();
     let hunt = |variables: &str, runs| {
         let command = "/usr/bin/pytest-3 -q -p no:cacheprovider coupons.py";
-        lab.sh(&format!("{variables} PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 nmz run --json --runs {runs} -- {command}"))
+        lab.sh(&format!(
+            "{variables} PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 nmz run --json --runs {runs} -- {command}"
+        ))
     };
     hunt("FIXED=1", 6).succeeds().says("function events");
     let found = hunt("", 100).exits(1).json();

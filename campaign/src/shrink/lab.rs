@@ -83,13 +83,13 @@ impl<'a> Lab<'a> {
     /// Leaves out runs that were cancelled or could not be judged.
     fn batch(&mut self, plan: &Plan, status: &str) -> Result<Vec<Outcome>> {
         // Recording shifts a run's timing a little, and a replay records.
-        let keeping = if status == CONFIRMING { Keeping::Brief } else { Keeping::Nothing };
+        let is_confirming = status == CONFIRMING;
+        let keeping = if is_confirming { Keeping::Brief } else { Keeping::Nothing };
         let job =
             Job { is_proven: true, keeping, ..Job::new(self.scenario.following(plan.clone()), plan.seed) };
         let mut outcomes: Vec<Outcome> = thread::scope(|scope| {
             let start = |_| scope.spawn(|| self.runner.perform(&job));
-            let runs =
-                Vec::from_iter((0..self.jobs.filter(|_| status != CONFIRMING).unwrap_or(1)).map(start));
+            let runs = Vec::from_iter((0..self.jobs.filter(|_| !is_confirming).unwrap_or(1)).map(start));
             runs.into_iter().map(|run| run.join().expect("a run's thread panicked")).collect()
         });
         for outcome in &outcomes {

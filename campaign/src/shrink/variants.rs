@@ -58,7 +58,8 @@ pub fn with_race_settled(plan: &Plan, failed: &Report, passed: &Course) -> Vec<P
     let (course, plan) = (&failed.course, as_cast(plan, failed));
     let otherwise: HashMap<_, _> =
         passed.beats.iter().map(|beat| ((passed.kind(beat).id(), beat.nth), beat.went)).collect();
-    let twin = |beat: &Beat| otherwise.get(&(course.kind(beat).id(), beat.nth));
+    let ids = Vec::from_iter(course.kinds.iter().map(Kind::id));
+    let twin = |beat: &Beat| otherwise.get(&(ids[beat.kind], beat.nth));
     let overtakers = |beat: &Beat| {
         let earlier = course.beats.iter().take_while(|other| other.went < beat.went);
         let rivals = earlier.filter(|other| course.kind(other).scene() == course.kind(beat).scene());

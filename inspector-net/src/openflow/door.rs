@@ -4,14 +4,13 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
-use nix::sys::stat::{Mode, fchmod};
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
+use orchestrator_core::listen_privately;
 
 use super::Address;
 
@@ -42,7 +41,11 @@ impl Door {
                 let bound = Address::Tcp(listener.local_addr()?);
                 return Ok((Self::Tcp(listener), bound));
             }
-            Address::Unix(path) => Self::Unix(listen(path).with_context(refused)?, path.clone()),
+            Address::Unix(path) => {
+                let listener = listen_privately(path).with_context(refused)?;
+                listener.set_nonblocking(true)?;
+                Self::Unix(listener, path.clone())
+            }
             Address::Management(path) => {
                 let socket =
                     call(path).with_context(|| format!("no bridge answers at {}", path.display()))?;
@@ -93,27 +96,9 @@ impl Drop for Door {
     }
 }
 
-fn unix_socket() -> nix::Result<OwnedFd> {
-    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)
-}
-
 fn call(path: &Path) -> io::Result<OwnedFd> {
-    let socket = unix_socket()?;
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let socket = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
     socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
     Ok(socket)
-}
-
-fn listen(path: &Path) -> io::Result<UnixListener> {
-    let is_stale = fs::symlink_metadata(path).is_ok_and(|existing| existing.file_type().is_socket())
-        && call(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
-    if is_stale {
-        fs::remove_file(path)?;
-    }
-    let socket = unix_socket()?;
-    // The file takes its mode from the socket, so it is never open to others.
-    fchmod(&socket, Mode::S_IRUSR | Mode::S_IWUSR)?;
-    socket::bind(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
-    socket::listen(&socket, Backlog::MAXCONN)?;
-    Ok(socket.into())
 }

@@ -7,7 +7,7 @@ mod server;
 use std::time::Duration;
 
 pub use remote::Remote;
-pub use server::Server;
+pub use server::{Server, listen_privately};
 
 /// A peer that neither reads nor writes for this long, when it should, counts as dead.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -26,7 +26,8 @@ pub struct Server {
 
 impl Server {
     pub fn start(path: &Path, orchestrator: Arc<dyn Orchestrator>) -> Result<Self> {
-        let listener = listen(path).with_context(|| format!("cannot listen on {}", path.display()))?;
+        let listener =
+            listen_privately(path).with_context(|| format!("cannot listen on {}", path.display()))?;
         thread::spawn(move || {
             for stream in listener.incoming() {
                 let orchestrator = Arc::clone(&orchestrator);
@@ -49,7 +50,8 @@ impl Drop for Server {
     }
 }
 
-fn listen(path: &Path) -> Result<UnixListener> {
+/// Only this user and root can connect. The socket of a server that has died is replaced.
+pub fn listen_privately(path: &Path) -> Result<UnixListener> {
     let address = UnixAddr::new(path).context("a socket's path has at most 107 bytes")?;
     if let Ok(existing) = fs::symlink_metadata(path) {
         ensure!(existing.file_type().is_socket(), "it exists and is not a socket; choose another path");
