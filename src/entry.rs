@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 use clap::Parser;
+use clap::error::ErrorKind;
 
 /// Bad usage, or a fault of nmz or the machine.
 pub const ERROR: u8 = 2;
@@ -14,6 +15,9 @@ pub const ERROR: u8 = 2;
 static LOG_FILE: OnceLock<File> = OnceLock::new();
 
 pub fn main<Arguments: Parser>(execute: fn(Arguments) -> Result<u8>) -> ExitCode {
+    if has_stray_url() {
+        Arguments::command().error(ErrorKind::UnknownArgument, "a store's URL goes after --store").exit();
+    }
     let arguments = Arguments::parse();
     let program = Arguments::command().get_name().to_owned();
     // fuser warns of every request that it answers with "not implemented", which is routine.
@@ -47,6 +51,16 @@ pub fn main<Arguments: Parser>(execute: fn(Arguments) -> Result<u8>) -> ExitCode
 
 pub fn copy_log_to(file: File) {
     LOG_FILE.get_or_init(|| file);
+}
+
+/// Any other complaint would quote it, with its password.
+fn has_stray_url() -> bool {
+    let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+    let words = Vec::from_iter(words.take_while(|word| word != "--"));
+    words.get(1).is_some_and(|command| command != "merge")
+        && words
+            .windows(2)
+            .any(|pair| pair[0] != "--store" && pair[1].starts_with("mongodb") && pair[1].contains("://"))
 }
 
 pub fn exit_code(result: Result<u8>) -> u8 {

@@ -204,7 +204,12 @@ impl Session {
     pub fn await_exit(&self, child: Pid) -> Result<u8> {
         while let Some(received) = self.next_signal() {
             if received.signal != Signal::SIGCHLD {
-                if received.is_relayed() {
+                // On the host, this is also how the worker hears that the front was killed.
+                let is_told_to_stop = received.asks_to_stop() && Pid::this().as_raw() != 1;
+                if is_told_to_stop {
+                    self.orchestrator.calm();
+                }
+                if received.is_relayed() || is_told_to_stop {
                     kill(child, received.signal)?;
                 }
             } else if let Some((_, status)) = self.reap().into_iter().find(|(process, _)| *process == child) {

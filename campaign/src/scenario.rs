@@ -245,7 +245,7 @@ impl Scenario {
     }
 
     /// The same for a scenario and for its failure files.
-    pub(crate) fn subject(&self) -> Result<String> {
+    pub fn subject(&self) -> Result<String> {
         let plain = Self {
             signature: None,
             seed: None,
@@ -258,7 +258,7 @@ impl Scenario {
         Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(plain.to_toml()?.as_bytes())))
     }
 
-    pub(crate) fn title(&self) -> String {
+    pub fn title(&self) -> String {
         let workload = match &self.workload {
             CommandLine::Shell(script) => Vec::from_iter(script.split_whitespace()).join(" "),
             CommandLine::Arguments(words) => words.join(" "),

@@ -1,4 +1,4 @@
-//! What `nmz test` made of a case. Stores hold it as JSON, so fields can only be added.
+//! What a shard made of a case of `nmz test`, or of the scenario of `nmz run`. Stores hold it as JSON, so fields can only be added.
 
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,8 @@ pub struct Test {
 pub struct Case {
     pub shard: Option<Shard>,
     pub name: String,
+    /// Tells cases of one name apart.
+    pub subject: String,
     pub is_finished: bool,
     pub tests: Vec<Test>,
 }
@@ -44,6 +46,10 @@ impl Case {
 
     pub(crate) fn campaign(&self) -> &str {
         self.shard.as_ref().map_or("", |shard| &shard.campaign)
+    }
+
+    pub(crate) fn key(&self) -> String {
+        format!("{}\n{}", self.name, self.subject)
     }
 
     /// A record is never replaced by one that stands lower, so a second try hides no failure.

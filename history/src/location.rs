@@ -13,12 +13,19 @@ pub enum Location {
 impl Location {
     /// The variable that stands in for `--store`. The programs under test do not get it.
     pub const VARIABLE: &str = "NMZ_STORE";
+
+    /// Whether the text looks like a URL for MongoDB, or like `user:password@host`.
+    fn may_hold_password(text: &str) -> bool {
+        text.split_once(':')
+            .is_some_and(|(start, rest)| start.trim().starts_with("mongodb") || rest.contains('@'))
+    }
 }
 
 impl From<OsString> for Location {
     fn from(text: OsString) -> Self {
         match text.to_string_lossy() {
-            url if url.contains("://") => Self::Url(url.trim().to_owned()),
+            // A mistyped one must not become a folder, whose name is shown.
+            url if url.contains("://") || Self::may_hold_password(&url) => Self::Url(url.trim().to_owned()),
             _ => Self::Folder(text.into()),
         }
     }
@@ -29,7 +36,12 @@ pub(crate) fn public_parts(url: &str) -> Option<(&str, &str)> {
     let (scheme, rest) = url.split_once("://")?;
     let (authority, tail) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
     let hosts = authority.rfind('@').map_or(0, |at| at + 1);
-    (!tail.contains('@')).then(|| (scheme, rest[hosts..].split('?').next().unwrap_or_default()))
+    let is_host = |host: &str| {
+        let port = host.rsplit(']').next().and_then(|end| end.split_once(':'));
+        port.is_none_or(|(_, port)| port.parse::<u16>().is_ok())
+    };
+    (!tail.contains('@') && authority[hosts..].split(',').all(is_host))
+        .then(|| (scheme, rest[hosts..].split('?').next().unwrap_or_default()))
 }
 
 impl fmt::Display for Location {
@@ -54,6 +66,10 @@ mod tests {
     fn no_password_shows_however_it_is_written() {
         let shown = |url: &str| Location::from(OsString::from(url)).to_string();
         assert_eq!(shown("mongodb://me:X@a:1,b/db?proxyPassword=X"), "mongodb://a:1,b/db");
+        assert_eq!(shown("mongodb://[::1]:1"), "mongodb://[::1]:1");
+        assert!(
+            ["mongodb:/me:X@a", "me:X@a", "mongodb://me:X/db"].iter().all(|url| !shown(url).contains('X'))
+        );
         let mut dice = Dice::new(1);
         for _ in 0..5000 {
             let pieces = ["X", "@", "/", "?", ":", "&", "%40", "://", "="];

@@ -162,7 +162,7 @@ impl Store {
 #[cfg_attr(not(feature = "mongodb"), expect(unused_variables))]
 fn connect_to_server(url: &str, patience: Duration, may_create: bool) -> Result<Arc<dyn Backend>> {
     let (scheme, place) =
-        public_parts(url).context("write `/`, `?` and `@` in a password or an option as %2F, %3F and %40")?;
+        public_parts(url).context("expected mongodb://USER:PASSWORD@HOST:PORT/DATABASE, with %2F, %3F and %40 for `/`, `?` and `@` in a password")?;
     ensure!(["mongodb", "mongodb+srv"].contains(&scheme), "a store is a folder, or a mongodb:// URL");
     cfg_select! {
         feature = "mongodb" => Ok(Arc::new(crate::server::Server::connect(url, place, patience, may_create)?)),

@@ -137,7 +137,7 @@ impl Display for Trigger {
             (preposition, self.path.as_ref().map(|path| path.to_string())),
             (
                 if is_thread { "in thread" } else { "from" },
-                self.caller.as_ref().map(|caller| caller.to_string()),
+                self.caller.as_ref().map(|caller| caller.to_string()).filter(|caller| !caller.is_empty()),
             ),
             ("to", self.to.as_ref().map(|to| to.to_string())),
             ("on port", self.port.map(|port| port.to_string())),

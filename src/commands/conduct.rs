@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use campaign::{Interrupt, Records, Summary};
 use clap::Args;
-use history::{Shard, Store};
+use history::Shard;
 use sandbox::Signals;
 use serde_json::Value;
 
@@ -34,12 +34,13 @@ pub struct Output {
     pcap: bool,
 }
 
-/// Does `work` with a progress bar, until a signal asks to stop. Also returns whether one did.
+/// Does `work` with a progress bar, until a signal asks to stop. Also returns the exit status for
+/// the case that nothing failed.
 pub fn conduct<T>(
-    store: &Store,
+    Records { store, shard, .. }: &Records,
     runs: Option<u64>,
     work: impl FnOnce(&Interrupt, &Progress) -> Result<T>,
-) -> Result<(T, bool)> {
+) -> Result<(T, u8)> {
     let interrupt = Interrupt::default();
     let (on_signal, (signalled, was_signalled)) = (interrupt.clone(), crossbeam_channel::unbounded());
     Signals::take_over()?.watch(move |received| {
@@ -49,10 +50,10 @@ pub fn conduct<T>(
         }
     });
     let (result, is_interrupted) = (work(&interrupt, &Progress::new(runs)), !was_signalled.is_empty());
-    if let Err(error) = store.flush(|| !was_signalled.is_empty()) {
-        log::warn!("{error:#}");
-    }
-    Ok((result?, is_interrupted))
+    let flushed = store.flush(|| !was_signalled.is_empty()).inspect_err(|error| log::warn!("{error:#}"));
+    // A shard's disk may go with it.
+    let codes = [(is_interrupted, INTERRUPTED), (flushed.is_err() && shard.is_some(), ERROR)];
+    Ok((result?, codes.into_iter().find_map(|(applies, code)| applies.then_some(code)).unwrap_or(0)))
 }
 
 impl Common {
@@ -74,16 +75,14 @@ impl Output {
     }
 
     /// Prints the result, and returns the exit status.
-    pub fn conclude(&self, summary: &Summary, text: &str, json: Value, is_interrupted: bool) -> Result<u8> {
+    pub fn conclude(&self, summary: &Summary, text: &str, json: Value, otherwise: u8) -> Result<u8> {
         self.common.print(text, json, summary.broken)?;
         Ok(if !summary.failures.is_empty() && !summary.broken {
             1
         } else if summary.broken || !summary.errors.is_empty() {
             ERROR
-        } else if is_interrupted {
-            INTERRUPTED
         } else {
-            0
+            otherwise
         })
     }
 }

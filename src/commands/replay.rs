@@ -66,18 +66,12 @@ pub fn replay(Replay { failure, runs, output }: Replay) -> Result<u8> {
     let scenario = Scenario::load(&locate(failure, &output.common.store)?)?;
     let (most, seed) = (runs.map_or(DEFAULT_REPLAYS, NonZeroU64::get), scenario.seed.unwrap_or(0));
     let records = output.records(None)?;
-    let ((summary, fidelity), is_interrupted) =
-        conduct(&records.store, Some(most), |interrupt, progress| {
-            campaign::replay(&scenario, (most, runs.is_some()), &records, interrupt, progress)
-        })?;
+    let ((summary, fidelity), code) = conduct(&records, Some(most), |interrupt, progress| {
+        campaign::replay(&scenario, (most, runs.is_some()), &records, interrupt, progress)
+    })?;
     let mut json = terminal::json(&summary, seed);
     json["replay"] = replays::fidelity_json(&fidelity, &scenario);
-    output.conclude(
-        &summary,
-        &terminal::describe(&summary, &scenario, seed, Some(&fidelity))?,
-        json,
-        is_interrupted,
-    )
+    output.conclude(&summary, &terminal::describe(&summary, &scenario, seed, Some(&fidelity))?, json, code)
 }
 
 pub fn shrink(Shrink { failure, output, runs, time, jobs, common }: Shrink) -> Result<u8> {
@@ -87,7 +81,7 @@ pub fn shrink(Shrink { failure, output, runs, time, jobs, common }: Shrink) -> R
     let output = output.unwrap_or_else(|| file.with_extension("shrunk.toml"));
     let options = Shrinking { output, runs: runs.get(), time, jobs: jobs.map(|jobs| jobs.get().into()) };
     let records = common.store.records(None)?;
-    let (shrunk, is_interrupted) = conduct(&records.store, None, |interrupt, progress| {
+    let (shrunk, code) = conduct(&records, None, |interrupt, progress| {
         let Some(shrunk) = campaign::shrink(&scenario, &options, interrupt, progress)? else {
             return Ok(None);
         };
@@ -104,5 +98,5 @@ pub fn shrink(Shrink { failure, output, runs, time, jobs, common }: Shrink) -> R
     };
     let text = replays::describe_shrunk(&shrunk, &scenario, &options.output, run)?;
     common.print(&text, replays::shrunk_json(&shrunk, &options.output, run), false)?;
-    Ok(if is_interrupted { INTERRUPTED } else { 0 })
+    Ok(code)
 }

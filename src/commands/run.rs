@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use campaign::{CommandLine, Options, Records, Scenario, Standing};
 use clap::Args;
-use history::Entry;
+use history::{Case, Entry, Status};
 use inspector_app::Python;
 use inspector_fs::Model;
 use orchestrator_core::policy::{Choice, Name, Strategy};
@@ -15,6 +15,7 @@ use orchestrator_core::{Fault, Layer, duration};
 use sandbox::Invoker;
 
 use super::conduct::{Output, conduct};
+use crate::entry::ERROR;
 use crate::namazu;
 use crate::options::{PolicyOptions, one_of};
 use crate::sharding::Sharding;
@@ -153,20 +154,30 @@ pub fn run(arguments: Run) -> Result<u8> {
 }
 
 fn search(scenario: &Scenario, options: &Options, output: &Output) -> Result<u8> {
-    let (runs, Records { store, shard, .. }) =
-        (Some(options.runs).filter(|runs| *runs < u64::MAX), &options.records);
-    let ((summary, standing), is_interrupted) = conduct(store, runs, |interrupt, progress| match shard {
-        Some(shard) => campaign::search_as_shard(shard, scenario, options, interrupt, progress),
-        None => Ok((campaign::search(scenario, options, interrupt, progress)?, Standing::default())),
+    let (runs, records) = (Some(options.runs).filter(|runs| *runs < u64::MAX), &options.records);
+    let describe = |summary: &_| terminal::describe(summary, scenario, options.seed, None);
+    let ((summary, standing), code) = conduct(records, runs, |interrupt, progress| {
+        let Some(shard) = &records.shard else {
+            return Ok((campaign::search(scenario, options, interrupt, progress)?, Standing::default()));
+        };
+        // So that a report shows it if the shard never ends.
+        let unfinished = shards::case_of(scenario, shard)?;
+        records.store.put_case(&unfinished)?;
+        let (summary, standing) = campaign::search_as_shard(shard, scenario, options, interrupt, progress)?;
+        let test = shards::test_of(shard, &summary, &standing, describe(&summary)?);
+        let is_finished =
+            !interrupt.is_raised() || standing.stopped_by.is_some() || test.status != Status::Passed;
+        records.store.put_case(&Case { is_finished, tests: vec![test], ..unfinished })?;
+        Ok((summary, standing))
     })?;
-    let mut text = terminal::describe(&summary, scenario, options.seed, None)?;
-    let mut json = terminal::json(&summary, options.seed);
-    if let Some(shard) = shard {
+    let (mut text, mut json) = (describe(&summary)?, terminal::json(&summary, options.seed));
+    if let Some(shard) = &records.shard {
         text += &shards::describe(shard, &standing);
         json["shard"] = shards::json(shard, &standing);
     }
-    let code = output.conclude(&summary, &text, json, is_interrupted)?;
-    Ok(if code == 0 && standing.earlier.iter().any(Entry::has_failed) { 1 } else { code })
+    let code = if standing.earlier.iter().all(Entry::has_passed) { code } else { ERROR };
+    let code = output.conclude(&summary, &text, json, code)?;
+    Ok(if standing.earlier.iter().any(Entry::has_failed) { 1 } else { code })
 }
 
 pub fn usual_options(scenario: &Scenario, chosen: &PolicyOptions, records: Records) -> Result<Options> {

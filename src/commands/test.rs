@@ -20,7 +20,7 @@ use regex::Regex;
 use sandbox::Invoker;
 use sandbox::privileges::{self, Ability};
 
-use super::conduct::{INTERRUPTED, conduct};
+use super::conduct::conduct;
 use super::run::usual_options;
 use crate::entry::ERROR;
 use crate::options::{PolicyOptions, StoreOption, seconds_or_duration};
@@ -122,7 +122,7 @@ pub fn execute(arguments: &Test) -> Result<u8> {
     let (report, began) = (arguments.junit_xml.as_ref().map(create).transpose()?, Instant::now());
 
     let records = arguments.store.records(shard)?;
-    let (mut results, is_interrupted) = arguments.run(cases, &records)?;
+    let (mut results, otherwise) = arguments.run(cases, &records)?;
     results.sort_by(|a, b| Path::new(&a.name).cmp(Path::new(&b.name)));
     if let Some(report) = report {
         junit::write(report, &results).context("cannot write the JUnit report")?;
@@ -130,8 +130,8 @@ pub fn execute(arguments: &Test) -> Result<u8> {
     // A reader that has gone must not change the exit status.
     let _ = write!(anstream::stdout(), "{}", tests::summary(&results, began.elapsed()));
     let any = |status| results.iter().any(|case| case.has(status));
-    let codes = [(any(Status::Failed), 1), (any(Status::Error), ERROR), (is_interrupted, INTERRUPTED)];
-    Ok(codes.into_iter().find_map(|(applies, code)| applies.then_some(code)).unwrap_or(0))
+    let codes = [(any(Status::Failed), 1), (any(Status::Error), ERROR)];
+    Ok(codes.into_iter().find_map(|(applies, code)| applies.then_some(code)).unwrap_or(otherwise))
 }
 
 impl Test {
@@ -151,7 +151,7 @@ impl Test {
         Ok(cases)
     }
 
-    fn run(&self, mut cases: Vec<Case>, records: &Records) -> Result<(Vec<history::Case>, bool)> {
+    fn run(&self, mut cases: Vec<Case>, records: &Records) -> Result<(Vec<history::Case>, u8)> {
         let Records { store, shard, .. } = records;
         let results =
             Mutex::new(shard.as_ref().map_or(Ok(Vec::new()), |shard| resume(store, shard, &mut cases))?);
@@ -171,7 +171,7 @@ impl Test {
             None => Ok(None),
         };
         let jobs = if self.jobs == 0 { thread::available_parallelism()?.get() } else { self.jobs.into() };
-        let (stopped_by, is_interrupted) = conduct(store, None, |interrupt, progress| {
+        let (stopped_by, otherwise) = conduct(records, None, |interrupt, progress| {
             let on_test =
                 |case: &Case, test: &corpus::Test| progress.print(&tests::describe(case, test, self.verbose));
             let Self { keep_going, build_timeout, test_timeout, .. } = *self;
@@ -196,7 +196,7 @@ impl Test {
                 shards::name_of(&other)
             );
         }
-        Ok((results.into_inner(), is_interrupted))
+        Ok((results.into_inner(), otherwise))
     }
 }
 
@@ -207,10 +207,12 @@ fn resume(store: &Store, shard: &Shard, cases: &mut Vec<Case>) -> Result<Vec<his
     start.shard = Some(shard.clone());
     store.add_campaign(&start)?;
     let mut settled = store.cases(&shard.campaign)?;
-    let own = HashSet::<String>::from_iter(cases.iter().map(|case| case.name.clone()));
-    settled.retain(|result| own.contains(&result.name) && (result.is_finished || result.has(Status::Failed)));
-    let names = HashSet::<&String>::from_iter(settled.iter().map(|result| &result.name));
-    cases.retain(|case| !names.contains(&case.name));
+    let own = HashSet::<&Path>::from_iter(cases.iter().map(|case| &*case.folder));
+    settled.retain(|result| {
+        own.contains(Path::new(&result.subject)) && (result.is_finished || result.has(Status::Failed))
+    });
+    let done = HashSet::<&Path>::from_iter(settled.iter().map(|result| Path::new(&result.subject)));
+    cases.retain(|case| !done.contains(&*case.folder));
     if !settled.is_empty() {
         log::info!("{} had done {} before", shards::name_of(shard), count(settled.len() as u64, "case"));
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam_channel::{RecvTimeoutError, Sender};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use orchestrator_api::{Access, Address, Endpoints, Options, Socket, Token, Witness, shell_action};
 use orchestrator_core::Orchestrator;
 use sandbox::Signals;
@@ -17,6 +18,7 @@ use super::explorer::Explorer;
 use super::workspace::Step;
 
 const DEFAULT_PORT: u16 = 10080;
+const OPEN_FILES: u64 = 999_999;
 /// The shell tells of a failure itself, since another thread may reap it.
 const SHELL_ACTION: &str = r#"sh -c "$1" || echo "nmz: warning: the shell action exited $?" >&2"#;
 
@@ -92,6 +94,11 @@ fn repeat(script: String, interval: Duration, experiment: Option<Experiment>) ->
     stop
 }
 
+pub fn allow_many_files() -> Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES.clamp(soft, hard), hard)?)
+}
+
 /// `nmz orchestrator`
 pub fn serve(path: Option<&Path>) -> Result<u8> {
     let mut config = Config::load_or_default(path)?;
@@ -100,6 +107,7 @@ pub fn serve(path: Option<&Path>) -> Result<u8> {
     } else if config.rest_port.or(config.protobuf_port).is_none() {
         log::warn!("no inspector can connect, since neither restPort nor pbPort is set");
     }
+    allow_many_files()?;
     let signals = Signals::take_over()?;
     let running = Running::start(&config, None)?;
     while !signals.next().asks_to_stop() {}

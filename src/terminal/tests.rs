@@ -74,7 +74,13 @@ pub fn record(case: &Case, tests: &[Test], shard: Option<Shard>) -> history::Cas
         remarks: test.notices.clone(),
         seconds: test.time.as_secs_f64(),
     };
-    history::Case { shard, name: case.name.clone(), is_finished, tests: tests.iter().map(record).collect() }
+    history::Case {
+        shard,
+        name: case.name.clone(),
+        subject: case.folder.display().to_string(),
+        is_finished,
+        tests: tests.iter().map(record).collect(),
+    }
 }
 
 pub fn summary(cases: &[history::Case], time: Duration) -> String {

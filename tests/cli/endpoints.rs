@@ -136,4 +136,6 @@ open("done", "w"); send(b"b", EXIT); time.sleep(600)"#;
     lab.write("nmz.toml", &format!("{keys}\nendpoints = {{ protobuf = 10000, until_exits = true }}"));
     let summary = lab.sh("nmz run --json --runs 1 .").succeeds().json();
     assert_eq!((&summary["events"]["app"], &summary["events"]["net"]), (&3.into(), &0.into()));
+    lab.write("entities.py", &entities.replace("time.sleep(600)", "time.sleep(0.1); exit(3)"));
+    lab.sh("nmz replay --runs 1 nmz.toml").exits(1).says("workload exited 3");
 }

@@ -242,3 +242,25 @@ fn what_is_gone_or_wrong_is_explained() {
             .all(|name| !help.contains(&format!("  {name} ")))
     );
 }
+
+#[test]
+fn force_spares_a_run_under_way_and_linked_materials_and_numbers_are_not_used_twice() {
+    let lab = workspace("", "echo begun; until [ -e go ]; do sleep 0.01; done");
+    let run = lab.start("nmz run w").once_it_says("begun");
+    lab.sh("nmz init -force config.toml materials w").exits(1).says("in use by a run");
+    lab.write("go", "");
+    run.wait().succeeds();
+    lab.sh("mv w/00000000 archived && nmz run w && test -e w/00000001/result.json").succeeds();
+    lab.sh("echo data >w/materials/big && ln -s $PWD/w/materials/big materials/").succeeds();
+    lab.sh("nmz init -force config.toml materials w").exits(1).says("it holds");
+}
+
+#[test]
+fn a_killed_proc_inspector_ends_its_command() {
+    let lab = Lab::new();
+    lab.write("work.sh", "echo begun; exec sleep 600");
+    lab.start("nmz inspectors proc -cmd 'sh work.sh'")
+        .once_it_says("begun")
+        .stop(Signal::SIGKILL)
+        .says("saw ");
+}

@@ -40,6 +40,8 @@ fn every_command_works_from_a_server_and_none_shows_the_password() {
     nmz("run --help").succeeds();
     lab.sh("grep -ra hunter2 .nmz seen nmz-report.html").exits(1);
 
+    nmz("show mongodb://me:hunter2@127.0.0.1").exits(2).says("goes after --store");
+    nmz("run --store mongodb:/me:hunter2@127.0.0.1 -- true").exits(2).says("expected mongodb://");
     let refusals = [
         ("me:hunter2@127.0.0.1/test", "cannot open the store mongodb://127.0.0.1/test"),
         ("me:hunter2/x@127.0.0.1", "%2F"),

@@ -24,6 +24,9 @@ fn a_killed_shard_makes_only_the_runs_that_are_left_and_no_seed_repeats() {
     let first = lab.start(&shard(1));
     eventually("some runs are stored", || runs(&lab, "").len() >= 2);
     first.stop(Signal::SIGKILL);
+    lab.sh("nmz report --campaign c -x out.xml && cat out.xml")
+        .says("the shard did not finish")
+        .says(r#"errors="2""#);
     let before = runs(&lab, "").len();
     lab.sh(&shard(1)).succeeds().says(&format!("shard 1/2 of c, which had made {before} runs before"));
     lab.sh(&shard(2)).succeeds().says("12 passed");
@@ -49,7 +52,7 @@ fn one_failure_stops_every_shard_unless_they_keep_going() {
     lab.sh("nmz report --campaign c -x out.xml && xmllint out.xml")
         .succeeds()
         .says(r#"failures="1""#)
-        .says("nmz replay");
+        .says("nmz show");
 }
 
 #[test]
@@ -108,6 +111,23 @@ fn the_stores_of_test_shards_merge_into_one_report() {
     lab.sh("nmz test cases --campaign c --shard 3/3 --store s2")
         .succeeds()
         .says("since b did not pass in shard 2/3");
+}
+
+#[test]
+fn nothing_hides_a_failure_or_an_error_in_the_same_campaign() {
+    let lab = Lab::new();
+    lab.write("t/a/nmz.toml", "workload = 'true'");
+    lab.write("u/a/nmz.toml", "workload = 'false'");
+    let shard = "--runs 1 --keep-going --campaign c --shard 1/1";
+    lab.sh(&format!("nmz test t {shard}")).succeeds();
+    lab.sh(&format!("nmz test u {shard}")).exits(1);
+    for _ in 0..2 {
+        lab.sh(&format!("nmz run {shard} -- ./nonesuch")).exits(2);
+    }
+    lab.sh("nmz prune --keep 0 --failures && nmz report --campaign c -x out.xml && cat out.xml")
+        .says(r#"name="nmz" tests="3""#)
+        .says("<failure")
+        .says("<error");
 }
 
 #[test]

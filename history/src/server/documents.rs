@@ -47,7 +47,8 @@ impl Documents {
                 format <= FORMAT,
                 "it has format {format}, and this nmz reads formats up to {FORMAT}; upgrade nmz"
             );
-            return Ok(());
+            // To learn now whether this user may write.
+            return if may_create { self.reserve("runs", 0).map(drop) } else { Ok(()) };
         }
         ensure!(may_create, "that database holds no history; `nmz run` starts one");
         let indexes = [
@@ -56,7 +57,7 @@ impl Documents {
             ("runs", doc! { "label": 1 }, true),
             ("runs", doc! { "verdict": 1, "_id": 1 }, false),
             ("runs", doc! { "shard.campaign": 1, "verdict": 1, "_id": 1 }, false),
-            ("cases", doc! { "campaign": 1, "name": 1 }, true),
+            ("cases", doc! { "campaign": 1, "key": 1 }, true),
             ("chunks", doc! { "owner": 1 }, false),
         ];
         for (name, keys, is_unique) in indexes {
@@ -194,9 +195,9 @@ impl Documents {
         let (json, cases) = (serde_json::to_string(case)?, self.link.collection("cases"));
         let record =
             Packer::new(&self.link, format!("{:x}", fingerprint(&json))).pack("case", json.as_bytes())?;
-        let (campaign, name, standing) = (case.campaign(), &case.name, case.standing());
-        let lower = doc! { "campaign": campaign, "name": name, "standing": { "$lte": standing } };
-        let document = doc! { "campaign": campaign, "name": name, "standing": standing, "record": record };
+        let (campaign, key, standing) = (case.campaign(), &case.key(), case.standing());
+        let lower = doc! { "campaign": campaign, "key": key, "standing": { "$lte": standing } };
+        let document = doc! { "campaign": campaign, "key": key, "standing": standing, "record": record };
         self.link.insert(cases.insert_one(&document))?;
         self.link.call(cases.replace_one(lower, document)).map(drop)
     }
@@ -208,7 +209,7 @@ impl Documents {
         ]);
         let found: Vec<Document> = self
             .link
-            .all(self.link.collection("cases").find(chosen).sort(doc! { "campaign": 1, "name": 1 }))?;
+            .all(self.link.collection("cases").find(chosen).sort(doc! { "campaign": 1, "key": 1 }))?;
         found
             .iter()
             .map(|case| Ok(serde_json::from_slice(&bytes_of(&self.link, case.get_document("record")?)?)?))

@@ -14,6 +14,8 @@ use tokio::runtime::{Builder, Runtime};
 /// Unless the URL says otherwise.
 const DATABASE: &str = "nmz";
 const SERVER_SELECTION: Duration = Duration::from_secs(3);
+const HEARTBEAT: Duration = Duration::from_secs(2);
+const UNAUTHORIZED: i32 = 13;
 /// The driver has no limit of its own for a server that takes a request and falls silent.
 const LONGEST_CALL: Duration = Duration::from_secs(30);
 
@@ -50,6 +52,9 @@ impl Link {
             })?;
             options.app_name.get_or_insert("nmz".to_owned());
             options.server_selection_timeout.get_or_insert(SERVER_SELECTION);
+            // So the driver notices a frozen server, and ends the calls that wait for it.
+            options.connect_timeout.get_or_insert(SERVER_SELECTION);
+            options.heartbeat_freq.get_or_insert(HEARTBEAT);
             // A run's local copy is deleted once the server has acknowledged it.
             options.write_concern =
                 Some(WriteConcern::builder().w(Acknowledgment::Majority).journal(true).build());
@@ -106,6 +111,11 @@ fn plain(error: Error) -> anyhow::Error {
         }
         kind @ (ErrorKind::Io(_) | ErrorKind::ConnectionPoolCleared { .. }) => {
             anyhow!("{kind}").context(Away)
+        }
+        ErrorKind::Command(refusal) if refusal.code == UNAUTHORIZED => {
+            anyhow!(
+                "the server does not let this user do that. It takes the role readWrite, or read to only look"
+            )
         }
         kind => anyhow!("{kind}"),
     }

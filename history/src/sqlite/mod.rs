@@ -185,13 +185,13 @@ impl Backend for Sqlite {
     fn put_case(&self, case: &Case) -> Result<()> {
         let upsert = "INSERT INTO cases VALUES (?1, ?2, ?3, ?4)
                       ON CONFLICT DO UPDATE SET standing = ?3, record = ?4 WHERE standing <= ?3";
-        let values = params![case.campaign(), case.name, case.standing(), serde_json::to_string(case)?];
+        let values = params![case.campaign(), case.key(), case.standing(), serde_json::to_string(case)?];
         self.database.lock().execute(upsert, values)?;
         Ok(())
     }
 
     fn cases(&self, campaign: Option<&str>, standing: i64) -> Result<Vec<Case>> {
-        let query = "SELECT record FROM cases WHERE (?1 IS NULL OR campaign = ?1) AND standing >= ?2 ORDER BY campaign, name";
+        let query = "SELECT record FROM cases WHERE (?1 IS NULL OR campaign = ?1) AND standing >= ?2 ORDER BY campaign, key";
         let records: Vec<String> =
             self.select(query, vec![text(campaign), standing.into()], |row| row.get(0))?;
         records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()

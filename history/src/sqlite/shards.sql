@@ -10,11 +10,11 @@ ALTER TABLE campaigns ADD COLUMN shards INTEGER;
 ALTER TABLE runs ADD COLUMN app_events INTEGER NOT NULL DEFAULT 0;
 CREATE INDEX runs_by_verdict ON runs (verdict);
 
--- What the shards of `nmz test` made of each case.
+-- What shards made of each case of `nmz test`, and of each scenario of `nmz run`.
 CREATE TABLE cases (
     campaign TEXT NOT NULL, -- A name
-    name     TEXT NOT NULL,
+    key      TEXT NOT NULL,
     standing INTEGER NOT NULL, -- 1 if it is finished, plus 2 if a test did not pass
     record   TEXT NOT NULL, -- JSON
-    PRIMARY KEY (campaign, name)
+    PRIMARY KEY (campaign, key)
 ) STRICT;

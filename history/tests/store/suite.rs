@@ -159,7 +159,7 @@ fn a_second_try_hides_no_failed_case(place: OsString) {
     let store = open(place);
     let case = |name: &str, is_finished, status| {
         let tests = vec![Test { status, ..Test::default() }];
-        Case { shard: shard("c", 1), name: name.to_owned(), is_finished, tests }
+        Case { shard: shard("c", 1), name: name.to_owned(), subject: String::new(), is_finished, tests }
     };
     let tries = [
         case("b", false, Status::Skipped),

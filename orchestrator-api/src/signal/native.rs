@@ -22,6 +22,7 @@ pub fn pack(event: &Event<'_>) -> Value {
     let (class, option) = match event.detail {
         Detail::File { path, .. } => {
             let moment = if matches!(event.op, Op::Read | Op::Opendir) { "post" } else { "pre" };
+            let path = if path == "." { "" } else { path };
             ("FilesystemEvent", json!({ "op": format!("{moment}-{}", event.op), "path": path }))
         }
         Detail::Packet { sender, receiver, opening, .. } => {

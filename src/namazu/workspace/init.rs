@@ -1,10 +1,11 @@
 //! `nmz init`
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use walkdir::WalkDir;
 
 use super::scripts::{Scripts, supervise};
 use super::{CONFIG, COUNTER, MATERIALS, Workspace, names_in, run_number, write};
@@ -27,10 +28,15 @@ pub fn init(config_path: &Path, materials: &Path, path: &Path, force: bool) -> R
     );
     fs::create_dir_all(path).with_context(|| format!("cannot make {}", path.display()))?;
     let folder = real(path)?;
+    let lock = File::open(&folder)?;
+    lock.try_lock().with_context(|| format!("{} is in use by a run", path.display()))?;
     let names = names_in(path)?;
     if !names.is_empty() {
         ensure!(force, "{} is not empty; -force replaces an earlier workspace", path.display());
-        check_disposable(&folder, &names, [&real(config_path)?, &source])
+        // A link among the materials may lead into the workspace.
+        let materials =
+            WalkDir::new(&source).into_iter().flatten().filter_map(|entry| entry.path().canonicalize().ok());
+        check_disposable(&folder, &names, materials.chain([real(config_path)?]))
             .with_context(|| format!("will not empty {}", path.display()))?;
         // The counter stays, so that another try still finds a workspace.
         for old in names.iter().filter(|name| *name != COUNTER).map(|name| folder.join(name)) {
@@ -50,14 +56,18 @@ pub fn init(config_path: &Path, materials: &Path, path: &Path, force: bool) -> R
 }
 
 /// Only what `init` and `run` made may go.
-fn check_disposable(folder: &Path, names: &[String], inputs: [&Path; 2]) -> Result<()> {
+fn check_disposable(
+    folder: &Path,
+    names: &[String],
+    mut inputs: impl Iterator<Item = PathBuf>,
+) -> Result<()> {
     ensure!(folder.join(COUNTER).is_file(), "it is no workspace");
     let is_ours =
         |name: &&String| [CONFIG, MATERIALS, COUNTER].contains(&name.as_str()) || run_number(name).is_some();
     if let Some(stranger) = names.iter().find(|name| !is_ours(name)) {
         bail!("`{stranger}` is no part of a workspace");
     }
-    if let Some(input) = inputs.iter().find(|input| input.starts_with(folder)) {
+    if let Some(input) = inputs.find(|input| input.starts_with(folder)) {
         bail!("it holds {}", input.display());
     }
     let inside = format!("{}/", folder.display()).replace('\\', "\\134");

@@ -18,6 +18,8 @@ const CONFIG: &str = "config.toml";
 const MATERIALS: &str = "materials";
 /// Only a workspace has it, while the folder that one is made from may have both of the others.
 const COUNTER: &str = "SearchModeInfo";
+/// The counter is a struct with one integer in Go's gob format, which begins by describing that.
+const TYPE: &[u8] = b"\x32\xff\x81\x03\x01\x01\x0esearchModeInfo\x01\xff\x82\0\x01\x01\x01\x11NrCollectedTraces\x01\x04\0\0\0";
 
 pub struct Workspace<'a>(&'a Path);
 
@@ -42,9 +44,15 @@ impl<'a> Workspace<'a> {
         self.0.join(format!("{run:08x}"))
     }
 
-    /// nmz goes by the folders. The file is for Namazu: a struct with one integer, in Go's gob format.
+    /// How many runs were begun, whether their folders are still here or not.
+    fn count(&self) -> Option<u32> {
+        let bytes = fs::read(self.0.join(COUNTER)).ok()?;
+        let [_, 0xff, 0x82, 1, number @ .., 0] = bytes.strip_prefix(TYPE)? else { return None };
+        let digits = number.get(usize::from(number.len() > 1)..)?;
+        (digits.iter().fold(0u64, |sum, digit| sum << 8 | u64::from(*digit)) / 2).try_into().ok()
+    }
+
     fn set_count(&self, runs: u32) -> Result<()> {
-        const TYPE: &[u8] = b"\x32\xff\x81\x03\x01\x01\x0esearchModeInfo\x01\xff\x82\0\x01\x01\x01\x11NrCollectedTraces\x01\x04\0\0\0";
         let doubled = u64::from(runs) * 2;
         let field = match &doubled.to_be_bytes()[doubled.leading_zeros() as usize / 8..] {
             [] => Vec::new(),

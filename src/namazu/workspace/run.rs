@@ -6,30 +6,30 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::record::{Step, Verdict};
 use super::scripts::{Scripts, supervise};
 use super::{CONFIG, MATERIALS, Workspace};
 use crate::namazu::config::Config;
-use crate::namazu::orchestrator::{Experiment, Running};
-
-const OPEN_FILES: u64 = 999_999;
+use crate::namazu::orchestrator::{Experiment, Running, allow_many_files};
 
 pub fn run(path: &Path) -> Result<u8> {
     let (workspace, config) = (Workspace::open(path)?, Config::load(&path.join(CONFIG))?);
     let script = config.run.as_deref().with_context(|| format!("{CONFIG} names no `run` script"))?;
+    let lock = File::open(path)?;
+    lock.lock_shared()?;
     let folder = begin(&workspace)?;
     crate::entry::copy_log_to(File::create(folder.join("nmz.log"))?);
     log::info!("running in {}", folder.display());
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES.clamp(soft, hard), hard)?;
+    allow_many_files()?;
 
     supervise(|signals| {
         let scripts = Scripts::new(signals, &path.join(MATERIALS), Some(&folder));
         let (trace, steps) = crossbeam_channel::unbounded();
         let running =
-            Running::start(&config, Some(Experiment { variables: scripts.variables.clone(), trace }))?;
+            Running::start(&config, Some(Experiment { variables: scripts.variables.clone(), trace }));
+        // Nothing has run, and tools stop at a folder without a result.
+        let running = running.inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
         let started = Instant::now();
         let code = scripts.run(script);
         running.finish();
@@ -47,8 +47,8 @@ pub fn run(path: &Path) -> Result<u8> {
 /// Makes the next run's folder, even while other runs do the same.
 fn begin(workspace: &Workspace<'_>) -> Result<PathBuf> {
     loop {
-        let count = workspace.runs()?.last().map_or(Some(1), |last| last.checked_add(2));
-        let count = count.context("the workspace has run out of numbers")?;
+        let next = workspace.runs()?.last().map(|last| last.saturating_add(1)).max(workspace.count());
+        let count = next.unwrap_or(0).checked_add(1).context("the workspace has run out of numbers")?;
         let folder = workspace.folder(count - 1);
         match fs::create_dir(&folder) {
             Ok(()) => return workspace.set_count(count).map(|()| folder),

@@ -18,14 +18,19 @@ const GRACE: u32 = 5;
 
 /// Does `work` in a second process, which is told to stop if this one is killed.
 pub fn supervise(work: impl FnOnce(&Signals) -> Result<()>) -> Result<u8> {
+    // What scripts start in the background then stays among the descendants of both.
+    let adopt = || nix::sys::prctl::set_child_subreaper(true).context("cannot adopt orphans");
+    adopt()?;
     let status = sandbox::guarded(|signals| {
-        // What scripts start in the background then stays among this process's descendants.
-        let adopting = nix::sys::prctl::set_child_subreaper(true).context("cannot adopt orphans");
-        let code = exit_code(adopting.and(signals).and_then(|signals| work(&signals)).map(|()| 0));
+        let code = exit_code(adopt().and(signals).and_then(|signals| work(&signals)).map(|()| 0));
         end_inspectors();
         code
     })?;
-    Ok(sandbox::exit_code(status))
+    end_inspectors();
+    status
+        .code()
+        .map(|code| code as u8)
+        .with_context(|| format!("nmz's second process ended early ({status})"))
 }
 
 pub struct Scripts<'a> {

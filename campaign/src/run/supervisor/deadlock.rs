@@ -47,7 +47,7 @@ impl Supervisor<'_> {
     }
 
     /// Returns whether it has ended.
-    fn await_end(&mut self, process: Pid, patience: Duration) -> Result<bool, Stop> {
+    pub(super) fn await_end(&mut self, process: Pid, patience: Duration) -> Result<bool, Stop> {
         let limit = Instant::now() + patience;
         while self.awaited.get(&process) == Some(&None) {
             if Instant::now() >= limit {

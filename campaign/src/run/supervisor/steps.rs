@@ -147,6 +147,8 @@ impl Supervisor<'_> {
             let left = limit.map(|limit| limit.saturating_sub(self.core.idle()));
             let cause = match limit.filter(|_| left == Some(Duration::ZERO)) {
                 Some(limit) => format!("after no event for {}", brief(limit)),
+                // The last entity may be the workload itself, whose status then counts.
+                None if awaits_exits && self.have_all_exited && self.await_end(workload, GIVING_UP)? => break,
                 None if awaits_exits && self.have_all_exited => "since every entity has exited".to_owned(),
                 None => {
                     self.attend(left.map(|left| Instant::now() + left))?;
