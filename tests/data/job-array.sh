@@ -33,8 +33,8 @@ await grep -q "runs wait" "slurm-${job}_2.out"
 kill -9 "$(cat pid-1)"
 await has_ended "${job}_1"
 scontrol requeue "${job}_1"
-# Or it would wait for two minutes.
-scontrol update "JobId=${job}_1" StartTime=now
+# Or it would wait for two minutes. In the second in which it was killed, Slurm would refuse it.
+scontrol update "JobId=${job}_1" StartTime=now+2
 start-mongod
 touch gate-20
 await has_ended "$job"
