@@ -76,7 +76,8 @@ const JAVA_LOAD: &str = r#"class Load {
         for (int n = 0; n < Integer.parseInt(all[0]); n++) step(n);
         long began = System.nanoTime();
         for (int n = 0; n < 800; n++) step(n);
-        java.nio.file.Files.writeString(java.nio.file.Path.of("time"), "" + (System.nanoTime() - began) / 8e5);
+        double micros = (System.nanoTime() - began) / 8e5;
+        java.nio.file.Files.writeString(java.nio.file.Path.of("time"), "" + micros);
     }
 }"#;
 
@@ -98,23 +99,22 @@ pub fn costs(scratch: &Path) -> bool {
         "\n{:28}{:>10}{:>10}{:>10}{:>10}",
         "a call and its return, µs", "plain", "baseline", "reported", "hot"
     );
-    let python = "/usr/bin/python3";
-    let rows = [
-        (
-            ["--python", "load.step"],
-            format!("{python} load.py"),
-            format!("{python} -m trace -c -C . load.py"),
-        ),
-        (["--java", "Load.step"], format!("{JAVA} Load"), format!("{JAVA} -Xint Load")),
-    ];
-    for (choice, line, baseline) in rows {
+    let python = |name: &str| {
+        (["--python", "load.step"], format!("{name} load.py"), format!("{name} -m trace -c -C . load.py"))
+    };
+    let java = (["--java", "Load.step"], format!("{JAVA} Load"), format!("{JAVA} -Xint Load"));
+    for (choice, line, baseline) in [python("/usr/bin/python3"), python("latest-python3"), java] {
         let times = medians([
             &|| plain(&format!("{line} 100000")),
             &|| plain(&format!("{baseline} 100000")),
             &|| watched(choice, &format!("{line} 100")),
             &|| watched(choice, &format!("{line} 100000")),
         ]);
-        println!("{:28}{}", choice[0], times.map(|time| format!("{time:10.2}")).concat());
+        println!(
+            "{:28}{}",
+            line.split(' ').next().unwrap(),
+            times.map(|time| format!("{time:10.2}")).concat()
+        );
     }
     true
 }

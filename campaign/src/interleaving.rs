@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use orchestrator_core::{Action, Layer, Rule, Trail, Trigger};
+use orchestrator_core::{Action, Layer, Op, Rule, Trail, Trigger};
 
 const MOST_RULES: usize = 500;
 /// How much later than in the failure an awaited event may come.
@@ -16,11 +16,15 @@ const SILENCE: u64 = 50_000;
 /// What is added to a hold that has no event to wait for.
 const MARGIN: Duration = Duration::from_millis(20);
 
-/// `None` if more than such holds `fired`, or the trail does not show the whole order.
+/// The rules that `fired`, with the order in place of their holds of functions. `None` if the trail does not show the
+/// whole order, or if files, packets or faults had a part in it.
 pub(crate) fn as_rules(trail: &Trail, fired: &[Rule]) -> Option<Vec<Rule>> {
     let is_function_hold =
         |rule: &Rule| matches!(rule.action, Action::Hold(_)) && rule.when.is_about_functions();
-    if trail.left_out > 0 || !fired.iter().all(is_function_hold) {
+    let others = Vec::from_iter(fired.iter().filter(|rule| !is_function_hold(rule)).cloned());
+    let is_about_threads =
+        |rule: &Rule| rule.action.fault().is_none() && rule.when.op.is_some_and(Op::stops_thread);
+    if trail.left_out > 0 || !others.iter().all(is_about_threads) {
         return None;
     }
     let steps = trail.steps.iter().filter(|step| trail.kind(step).class.op.layer() == Layer::App);
@@ -53,12 +57,12 @@ pub(crate) fn as_rules(trail: &Trail, fired: &[Rule]) -> Option<Vec<Rule>> {
             return None;
         }
     }
-    (!rules.is_empty()).then_some(rules)
+    (!rules.is_empty()).then(|| [others, rules].concat())
 }
 
 #[cfg(test)]
 mod tests {
-    use orchestrator_core::{Class, Kind, Op, Step};
+    use orchestrator_core::{Class, Kind, Step};
 
     use super::*;
 
@@ -86,5 +90,9 @@ mod tests {
                 "hold 2nd call of has in thread a for 110 ms",
             ]
         );
+        let hold = |op| [Rule::new(Trigger { op: Some(op), ..Trigger::default() }, Action::Hold(MARGIN))];
+        let lengths =
+            [Op::Call, Op::Exit, Op::Write].map(|op| as_rules(&trail, &hold(op)).map(|rules| rules.len()));
+        assert_eq!(lengths, [Some(3), Some(4), None]);
     }
 }
