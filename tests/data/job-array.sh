@@ -20,6 +20,7 @@ case $gate in gate-10 | gate-20) until [ -e "$gate" ]; do sleep 0.05; done ;; es
 END
 touch made-1 made-2
 # It notes which process is the task.
+# shellcheck disable=SC2016
 sed '/^set -- nmz/i echo $$ >"pid-$SLURM_ARRAY_TASK_ID"' "$EXAMPLES/many-machines/campaign.sbatch" >campaign.sbatch
 job=$(sbatch --parsable --array=1-2 --cpus-per-task=1 campaign.sbatch --runs 30 --only fs -- sh work.sh)
 await made 1 10
