@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use campaign::{FAILURE_FILE, Scenario, Shrinking};
 use clap::Args;
+use history::Filter;
 use orchestrator_core::duration;
 use sandbox::Invoker;
 
@@ -57,7 +58,12 @@ pub struct Shrink {
 fn locate(failure: PathBuf, store: &StoreOption) -> Result<PathBuf> {
     let Some(run) = failure.to_str().and_then(|text| text.parse().ok()) else { return Ok(failure) };
     let store = store.existing()?;
-    ensure!(store.entry(run)?.has_failed(), "the store {} has no failed run {run}", store.name);
+    let latest = Filter { until: Some(run), verdict: Some("failed"), limit: Some(1), ..Filter::default() };
+    ensure!(
+        store.runs(&latest)?.iter().any(|entry| entry.run == run),
+        "the store {} has no failed run {run}",
+        store.name
+    );
     Ok(store.folder_of(run)?.join(FAILURE_FILE))
 }
 

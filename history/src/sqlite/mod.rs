@@ -164,8 +164,9 @@ impl Backend for Sqlite {
             transaction.prepare_cached("DELETE FROM runs WHERE id = ?")?.execute([run])?;
         }
         transaction.commit()?;
+        // The journal is emptied first too, since rewriting the database needs its room.
         database
-            .execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+            .execute_batch("PRAGMA wal_checkpoint(TRUNCATE); VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
             .context("the runs are deleted, but the database could not be made smaller")
     }
 
