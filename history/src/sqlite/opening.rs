@@ -20,6 +20,8 @@ const MIGRATIONS: [&str; 4] = [
 const DATABASE: &str = "history.sqlite";
 /// With any limit, the last connection empties the journal as it closes.
 const LARGEST_JOURNAL: i64 = 8 << 20;
+/// On a full disk, `prune` must find room for what only the journal holds.
+const PAGES_IN_JOURNAL: i64 = 100;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn is_at(folder: &Path) -> bool {
@@ -49,6 +51,7 @@ pub(super) fn connect(folder: &Path) -> Result<Connection> {
         )
     };
     database.pragma_update(None, "journal_size_limit", LARGEST_JOURNAL)?;
+    database.pragma_update(None, "wal_autocheckpoint", PAGES_IN_JOURNAL)?;
     let (format, latest) =
         (database.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))?, MIGRATIONS.len());
     ensure!(

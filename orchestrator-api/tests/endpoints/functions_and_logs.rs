@@ -29,7 +29,10 @@ fn calls_and_returns_are_acknowledged_on_their_own_connections() {
     assert_eq!(Peer::says(lab.protobuf, returned).take(8), ack(2));
     assert_eq!(
         lab.next(),
-        ("zk1 return foo".into(), "Function { thread: \"main\", text: \"a=1, b=x\" }".into())
+        (
+            "zk1 return foo".into(),
+            "Function { thread: \"main\", text: \"a=1, b=x\", is_alone: false }".into()
+        )
     );
 }
 
