@@ -11,14 +11,13 @@ use crossbeam_channel::{Receiver, Sender};
 use super::documents::Documents;
 use super::link::leave_signals_alone;
 use super::outbox;
-use crate::RunId;
 
 /// What has gathered goes together, so a busy campaign waits for the server's disk less often.
 const BATCH: usize = 64;
 pub const RETRY: Duration = Duration::from_millis(500);
 
 /// A parcel, or none to learn when all before have arrived, and who wants to know.
-type Errand = (Option<PathBuf>, Sender<Option<RunId>>);
+type Errand = (Option<PathBuf>, Sender<()>);
 
 /// Its thread ends once it is dropped.
 pub struct Courier {
@@ -36,26 +35,26 @@ impl Courier {
             while let Ok(first) = queued.recv() {
                 let batch = Vec::from_iter([first].into_iter().chain(queued.try_iter().take(BATCH - 1)));
                 let parcels = Vec::from_iter(batch.iter().filter_map(|(parcel, _)| parcel.as_deref()));
-                let mut ids = loop {
+                loop {
                     match outbox::deliver(&documents, &parcels) {
-                        Ok(ids) => break ids.into_iter(),
+                        Ok(()) => break,
                         Err(_) if Arc::strong_count(&shared) == 1 => return,
                         // Another process may have taken the files from under it.
                         Err(error)
                             if error.is::<std::io::Error>()
-                                && parcels.iter().any(|parcel| !parcel.exists()) => {}
+                                && parcels.iter().any(|parcel| !outbox::is_whole(parcel)) => {}
                         Err(error) if !shared.swap(true, Relaxed) => {
                             log::warn!("runs wait in {} for the store: {error:#}", outbox.display());
                         }
                         Err(_) => {}
                     }
                     thread::sleep(RETRY);
-                };
+                }
                 if shared.swap(false, Relaxed) {
                     log::info!("the store is back");
                 }
-                for (parcel, arrived) in &batch {
-                    let _ = arrived.send(parcel.as_ref().and_then(|_| ids.next()?));
+                for (_, arrived) in &batch {
+                    let _ = arrived.send(());
                 }
             }
         });
@@ -63,7 +62,7 @@ impl Courier {
     }
 
     /// Returns where word of its arrival will come.
-    pub fn send(&self, parcel: Option<PathBuf>) -> Receiver<Option<RunId>> {
+    pub fn send(&self, parcel: Option<PathBuf>) -> Receiver<()> {
         let (arrived, word) = crossbeam_channel::bounded(1);
         self.errands.send((parcel, arrived)).expect("the thread outlives this");
         word

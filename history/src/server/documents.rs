@@ -160,6 +160,12 @@ impl Documents {
         self.link.call(self.link.collection("runs").count_documents(choose(filter)))
     }
 
+    pub fn id_of(&self, label: &str) -> Result<RunId> {
+        let runs = self.link.collection("runs");
+        let found = self.link.call(runs.find_one(doc! { "label": label }).projection(doc! { "_id": 1 }))?;
+        Ok(found.context("the run is gone")?.get_i64("_id")?)
+    }
+
     /// The run's document, with only its label and this field.
     pub fn part(&self, run: RunId, field: &str) -> Result<Document> {
         let runs = self.link.collection("runs");

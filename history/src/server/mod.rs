@@ -65,7 +65,7 @@ impl Server {
         Ok(server)
     }
 
-    fn post(&self, manifest: &Manifest, record: Option<&Record<'_>>) -> Result<Receiver<Option<RunId>>> {
+    fn post(&self, manifest: &Manifest, record: Option<&Record<'_>>) -> Result<Receiver<()>> {
         make_home(Path::new(HOME))?;
         let parcel = outbox::post(&self.outbox, manifest, record);
         Ok(self
@@ -120,7 +120,9 @@ impl Backend for Server {
         }
         let folder = make_copy(&label, |folder| Ok(write_files(folder, files)?))?;
         let wait = if self.courier.is_stuck() { Duration::ZERO } else { DELIVERY };
-        Ok(Receipt { run: arrival.recv_timeout(wait).ok().flatten(), folder })
+        // Another process may have been the one to deliver it.
+        let run = arrival.recv_timeout(wait).ok().and_then(|()| self.documents.id_of(&label).ok());
+        Ok(Receipt { run, folder })
     }
 
     fn runs(&self, filter: &Filter<'_>) -> Result<Vec<Entry>> {

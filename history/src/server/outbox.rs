@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::documents::Documents;
 use crate::backend::{Record, files_in, write_files};
-use crate::{Campaign, Case, Entry, RunId};
+use crate::{Campaign, Case, Entry};
 
 /// Is written last and removed first.
 const MANIFEST: &str = "parcel.json";
@@ -47,10 +47,14 @@ pub fn post(outbox: &Path, manifest: &Manifest, record: Option<&Record<'_>>) -> 
     Ok(parcel)
 }
 
+pub fn is_whole(parcel: &Path) -> bool {
+    parcel.join(MANIFEST).exists()
+}
+
 /// The oldest first.
 pub fn waiting(outbox: &Path) -> Vec<PathBuf> {
     let folders = fs::read_dir(outbox).into_iter().flatten().flatten().map(|entry| entry.path());
-    let (mut whole, partial): (Vec<_>, Vec<_>) = folders.partition(|parcel| parcel.join(MANIFEST).exists());
+    let (mut whole, partial): (Vec<_>, Vec<_>) = folders.partition(|parcel| is_whole(parcel));
     let is_abandoned = |parcel: &&PathBuf| {
         parcel
             .metadata()
@@ -62,8 +66,7 @@ pub fn waiting(outbox: &Path) -> Vec<PathBuf> {
     whole
 }
 
-/// Returns the id of each that held a run.
-pub fn deliver(documents: &Documents, parcels: &[&Path]) -> Result<Vec<Option<RunId>>> {
+pub fn deliver(documents: &Documents, parcels: &[&Path]) -> Result<()> {
     let manifests = Vec::from_iter(parcels.iter().map(|parcel| read(parcel)));
     let mut records = Vec::new();
     for (parcel, manifest) in parcels.iter().zip(&manifests) {
@@ -84,15 +87,12 @@ pub fn deliver(documents: &Documents, parcels: &[&Path]) -> Result<Vec<Option<Ru
             None => {}
         }
     }
-    let mut ids = documents.add_runs(&records)?.into_iter();
+    documents.add_runs(&records)?;
     for (parcel, _) in parcels.iter().zip(&manifests).filter(|(_, manifest)| manifest.is_some()) {
         // One that stays is only delivered again.
         let _ = fs::remove_file(parcel.join(MANIFEST)).and_then(|()| fs::remove_dir_all(parcel));
     }
-    Ok(manifests
-        .iter()
-        .map(|manifest| matches!(manifest, Some(Manifest::Run { .. })).then(|| ids.next())?)
-        .collect())
+    Ok(())
 }
 
 /// `None` if another process has delivered it, or if it is damaged.
