@@ -41,7 +41,8 @@ impl Decisions {
         self.yielding.last().map(|_| lull.since.max(self.last_change) + lull.patience)
     }
 
-    /// The latest hold is the likeliest to be in the way. Its rule gets the length that it really had.
+    /// Ends the hold that the lottery draws, or else the latest, which is the likeliest to be in the way. Its rule
+    /// gets the length that it really had.
     pub fn relent(&mut self, lull: Lull, holds: &mut Holds, now: Duration) {
         let Some(latest) = self.yielding.len().checked_sub(1) else { return };
         let drawn = lull.lottery.map(|seed| Dice::new(seed).fork(latest as u64).below(latest as u64 + 1));
